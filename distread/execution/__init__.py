@@ -1,0 +1,1 @@
+"""Drives planning and runs slices against a runtime: local, Ray or Dask."""

@@ -1,0 +1,1 @@
+"""The Parquet format, with no I/O."""

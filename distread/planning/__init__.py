@@ -1,0 +1,1 @@
+"""Pure planning: from listings and footers to the bytes that a read needs."""

@@ -1,0 +1,1 @@
+"""The I/O service and its coordinator. They know only bytes."""

@@ -1,0 +1,1 @@
+"""Stores, credentials and transports, and what a request costs."""

@@ -1,0 +1,70 @@
+"""The one protocol behind which every storage client sits.
+
+A transport makes single attempts. Admission, retries and hedges belong to the I/O service, so each
+client's own retries are off. A failure that may pass raises `TransientError`; any other raises a
+`DistreadError` that names the object. No message holds a secret.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import NamedTuple, Protocol
+
+CHUNK_BYTES = 1 << 20
+QUIET_TIMEOUT_S = 10.0  # to connect, for the first byte, and between two reads from the socket
+
+
+class ObjectInfo(NamedTuple):
+    key: str
+    size: int
+    version: str  # the ETag, or the nearest thing that the store has; empty if it has nothing
+    modified: float  # seconds since the epoch; 0 if unknown
+
+
+class Page(NamedTuple):
+    objects: Sequence[ObjectInfo]
+    folders: Sequence[str] = ()  # whole keys, each ending in "/"
+    cursor: object | None = None  # None on the last page
+    requests: int = 1  # how many the store saw for this page
+
+
+class TransientError(Exception):
+    """Worth another try. `throttled` marks a 503 or a 429."""
+
+    def __init__(self, message: str, throttled: bool = False, retry_after_s: float = 0.0) -> None:
+        super().__init__(message)
+        self.throttled = throttled
+        self.retry_after_s = retry_after_s
+
+
+class Transport(Protocol):
+    """Used from one event loop only. Keys are relative to the store's root."""
+
+    ordered: bool  # listings come in key order, and `after` skips ahead at no cost
+
+    def identity(self) -> str | None:
+        """A stable digest of the endpoint, the bucket and who we are to it, or None if that isn't sure.
+
+        Bytes cached under one identity are served to any reader with the same one. Never blocks.
+        """
+
+    async def list_all(self, folder: str, after: str = "", cursor: object | None = None) -> Page:
+        """The next page of all objects under `folder` ("" or ending in "/"), at any depth.
+
+        A cursor may be passed again after a failure. A folder that doesn't exist is empty.
+        """
+
+    async def list_level(self, folder: str) -> Page:
+        """The objects and folders directly in `folder`, all of them."""
+
+    async def tail(self, key: str, length: int) -> tuple[ObjectInfo, bytes]:
+        """Find an object that wasn't listed, and its last `length` bytes: one GET where the store allows.
+
+        Raises `NotFoundError` if the key is missing or is a folder.
+        """
+
+    def read(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        """One GET of exactly these bytes of exactly this version, in chunks of about `CHUNK_BYTES`.
+
+        Yields b"" first, as soon as the reply begins. Raises `ObjectChangedError` if the version is gone.
+        """
