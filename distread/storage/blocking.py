@@ -1,0 +1,116 @@
+"""The transport for clients that block and can't pin a version. Each call runs on a thread."""
+
+from __future__ import annotations
+
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterable
+from typing import TypeVar
+
+from distread.errors import AccessDeniedError, StoreError
+from distread.storage.background import in_thread
+from distread.storage.failures import changed, cut_short, fail, is_ours, missing, refusal, unreachable
+from distread.storage.store import Store
+from distread.storage.transport import CHUNK_BYTES, ObjectInfo, Page
+
+T = TypeVar("T")
+Entry = ObjectInfo | str  # an object, or a folder's key with its "/"
+
+
+class BlockingTransport(ABC):
+    ordered = False  # sorted, but `after` saves nothing
+    requests_per_listing = 1
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @abstractmethod
+    def entries(self, folder: str, recursive: bool) -> Iterable[Entry]: ...
+
+    @abstractmethod
+    def stat(self, key: str) -> ObjectInfo:
+        """Raises `FileNotFoundError` for a folder too."""
+
+    @abstractmethod
+    def fetch(self, info: ObjectInfo, start: int, end: int) -> bytes: ...
+
+    def is_current(self, info: ObjectInfo) -> bool:
+        return self.stat(info.key)[:3] == info[:3]
+
+    def identity(self) -> str | None:
+        return None
+
+    async def list_all(self, folder: str, after: str = "", cursor: object | None = None) -> Page:
+        return await self._call(folder, False, self._page, folder, True, after)
+
+    async def list_level(self, folder: str) -> Page:
+        return await self._call(folder, False, self._page, folder, False, "")
+
+    async def tail(self, key: str, length: int) -> tuple[ObjectInfo, bytes]:
+        info = await self._call(key, False, self.stat, key)
+        return info, await self._call(key, True, self._checked, info, max(0, info.size - length), info.size)
+
+    async def read(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        data = await self._call(info.key, True, self._checked, info, start, end)
+        yield b""
+        for at in range(0, len(data), CHUNK_BYTES):
+            yield data[at : at + CHUNK_BYTES]
+
+    def _page(self, folder: str, recursive: bool, after: str) -> Page:
+        try:
+            entries = list(self.entries(folder, recursive))
+        except (FileNotFoundError, NotADirectoryError):
+            entries = []
+        # Some filesystems list a file, or a folder's marker, as its own content.
+        objects = [e for e in entries if not isinstance(e, str) and e.key.startswith(folder)]
+        objects = sorted(o for o in objects if o.key > after and not o.key.endswith("/"))
+        folders = [] if recursive else sorted({e for e in entries if isinstance(e, str)} - {folder})
+        return Page(objects, folders, None, self.requests_per_listing)
+
+    def _checked(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        try:
+            data = self.fetch(info, start, end) if start < end else b""
+        except Exception:
+            if self.is_current(info):  # else the change is the cause: a range past the new end, say
+                raise
+            data = None
+        if data is None or not self.is_current(info):
+            raise changed(self.store.url(info.key))
+        if len(data) == info.size != end - start:  # the range was ignored
+            return data[start:end]
+        if len(data) != end - start:
+            raise cut_short(self.store.url(info.key))
+        return data
+
+    async def _call(self, key: str, pinned: bool, call: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await in_thread(call, *arguments)
+        except Exception as error:
+            fail(self.explain(error, self.store.url(key), pinned))
+
+    def explain(self, error: Exception, url: str, pinned: bool) -> Exception:
+        return explain(error, url, pinned)
+
+
+def explain(error: Exception, url: str, pinned: bool) -> Exception:
+    """Any filesystem's exception as one of ours."""
+    if is_ours(error):
+        return error
+    if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return changed(url) if pinned else missing(url)
+    if isinstance(error, PermissionError):
+        return AccessDeniedError(f"{url}: access denied")
+    # Where aiohttp, requests, httpx, gcsfs and the Azure SDK keep the reply.
+    reply = getattr(error, "response", None)
+    for holder, name in ((error, "status"), (error, "code"), (error, "status_code"), (reply, "status_code")):
+        if isinstance(status := getattr(holder, name, None), int) and 400 <= status < 600:
+            headers = getattr(holder, "headers", None) or {}
+            return refusal(url, status, pinned=pinned, retry_after=headers.get("Retry-After", ""))
+    cause = type(error).__name__
+    if isinstance(error, OSError) and error.errno in errno.errorcode:
+        cause += f" {errno.errorcode[error.errno]}"
+    if isinstance(error, OSError | EOFError) or any(
+        word in cause for word in ("Timeout", "Connect", "Payload")
+    ):
+        return unreachable(url, cause)
+    return StoreError(f"{url}: the filesystem raised {cause}")

@@ -1,0 +1,69 @@
+"""From a store to its transport, made once for each event loop and environment."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from distread.errors import ArgumentError
+from distread.storage.background import in_thread
+from distread.storage.failures import fail, is_ours
+from distread.storage.local import LocalTransport
+from distread.storage.s3_settings import shared_files
+from distread.storage.store import Store
+from distread.storage.transport import Transport
+
+MAX_TRANSPORTS = 64
+
+# Each has `async def open_transport(store)`, and is imported only when a path needs it.
+_MODULES = {
+    "s3": "s3",
+    "s3fs": "s3fs_transport",
+    "gcs": "gcs",
+    "azure": "azure",
+    "http": "http_transport",
+    "fsspec": "fsspec_transport",
+    "pyarrow": "pyarrow_transport",
+}
+_AMBIENT = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_", "HF_", "SSL_", "REQUESTS_CA_", "HOME")
+
+_transports: OrderedDict[Hashable, asyncio.Task[Transport]] = OrderedDict()
+_lock = threading.Lock()  # a process may have several loops
+
+
+async def connect(store: Store) -> Transport:
+    """Ambient credentials and endpoints are those of the process that calls this."""
+    if store.is_local:
+        return LocalTransport(store)
+    key = asyncio.get_running_loop(), store.token, _environment()
+    with _lock:
+        task = _transports.pop(key, None)
+        if task is None or (task.done() and (task.cancelled() or task.exception())):
+            task = asyncio.create_task(_open(store))
+        _transports[key] = task
+        if len(_transports) > MAX_TRANSPORTS:
+            _transports.popitem(last=False)  # it closes when its last reader lets go
+    return await asyncio.shield(task)
+
+
+def _environment() -> Hashable:
+    names = [name for name in os.environ if name.startswith(_AMBIENT) or name.lower().endswith("_proxy")]
+    files = [os.stat(path).st_mtime_ns for path in shared_files() if os.path.exists(path)]
+    return frozenset((name, os.environ.get(name)) for name in names), tuple(files)
+
+
+async def _open(store: Store) -> Transport:
+    try:
+        # Unpickling a user's filesystem imports its package, so that is off the loop too.
+        module = await in_thread(
+            lambda: importlib.import_module(f"{__package__}.{_MODULES[store.location.client]}")
+        )
+        transport: Transport = await module.open_transport(store)
+    except Exception as error:
+        cause = f"{store.root}: no client could be made from these options ({type(error).__name__})"
+        fail(error if is_ours(error) else ArgumentError(cause))
+    return transport

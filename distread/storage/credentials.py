@@ -1,0 +1,55 @@
+"""A user's or botocore's source of credentials, as obstore calls it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from distread.errors import AccessDeniedError
+from distread.storage.background import in_thread
+from distread.storage.failures import fail, is_ours
+from distread.storage.transport import TransientError
+
+Credential = dict[str, Any]  # obstore's S3Credential, GCSCredential or one of its Azure credentials
+
+
+class Provider:
+    """Calls `source` off the loop, only when the last credential nears its end, and hides its errors' text."""
+
+    def __init__(self, source: Callable[[], Any], root: str) -> None:
+        self._source, self._root = source, root
+        self._latest: Credential | None = None
+        self.refresh_threshold = getattr(
+            source, "refresh_threshold", timedelta(minutes=5)
+        )  # obstore reads it
+
+    async def __call__(self) -> Credential:
+        if self._latest is None or self._is_due(self._latest["expires_at"]):
+            try:
+                result = await in_thread(self._source)
+                self._latest = {
+                    "expires_at": None,
+                    **(await result if inspect.isawaitable(result) else result),
+                }
+            except Exception as error:
+                fail(credential_failure(error, self._root))
+        return self._latest
+
+    def _is_due(self, expires_at: datetime | None) -> bool:
+        return expires_at is not None and expires_at - datetime.now(UTC) <= self.refresh_threshold
+
+
+def credential_failure(error: Exception, root: str) -> Exception:
+    if is_ours(error):
+        return error
+    cause, passing = type(error).__name__, False
+    if isinstance(reply := getattr(error, "response", None), dict):  # botocore's, from STS or SSO
+        code = reply.get("Error", {}).get("Code", "")
+        cause += f" {code}" if code.isalpha() else ""
+        passing = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
+    if passing or any(word in cause for word in ("Timeout", "Connect", "Throttl", "TooManyRequests")):
+        return TransientError(f"{root}: fetching credentials failed ({cause})")
+    advice = " Run `aws sso login`." if "SSO" in cause or cause == "TokenRetrievalError" else ""
+    return AccessDeniedError(f"{root}: no credentials could be fetched ({cause}).{advice}")

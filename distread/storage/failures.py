@@ -1,0 +1,85 @@
+"""Replies and clients' exceptions as distread's errors.
+
+A client's own text can hold a signed URL or a key, so only a status, an error code and the name of an
+exception's type ever get through.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import NoReturn
+
+from distread.errors import AccessDeniedError, DistreadError, NotFoundError, ObjectChangedError, StoreError
+from distread.storage.transport import TransientError
+
+_THROTTLING = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "ServerBusy"}
+_PASSING = {"RequestTimeout", "IDPCommunicationError"}
+_BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "UserProjectMissing"}
+_MISSING_BUCKET = {"NoSuchBucket", "ContainerNotFound"}
+
+
+def fail(error: Exception) -> NoReturn:
+    """Raise with no link to the exception being handled. `from None` only hides it, and Dask pickles it."""
+    try:
+        raise error from None
+    finally:
+        error.__context__ = None
+
+
+def is_ours(error: Exception) -> bool:
+    return isinstance(error, DistreadError | TransientError)
+
+
+def refusal(
+    url: str, status: int, code: str = "", *, pinned: bool = False, retry_after: str = ""
+) -> Exception:
+    """The error for an HTTP status. `pinned` says that the request was for a version known to have existed."""
+    code = code if re.fullmatch(r"[A-Za-z.]{1,64}", code) else ""
+    reply = f"HTTP {status} {code}".rstrip()
+    if status in (429, 503) or code in _THROTTLING:
+        return TransientError(f"{url}: the store is throttling ({reply})", True, _seconds(retry_after))
+    if (status >= 500 and status != 501) or status == 408 or code in _PASSING:
+        return TransientError(f"{url}: the store failed ({reply})", False, _seconds(retry_after))
+    if status in (401, 403) or code in _BAD_CREDENTIALS:
+        return AccessDeniedError(f"{url}: access denied ({reply})")
+    if pinned and status in (404, 410, 412, 416):
+        return changed(url)
+    if status in (404, 410):
+        return NotFoundError(f"{url}: no such {'bucket' if code in _MISSING_BUCKET else 'object'} ({reply})")
+    return StoreError(f"{url}: the store refused the request ({reply})")
+
+
+def changed(url: str) -> ObjectChangedError:
+    return ObjectChangedError(f"{url} was overwritten or deleted during the read")
+
+
+def missing(url: str) -> NotFoundError:
+    return NotFoundError(f"{url}: no such object")
+
+
+def cut_short(url: str) -> TransientError:
+    return TransientError(f"{url}: the reply ended early")
+
+
+def unreachable(url: str, cause: str) -> TransientError:
+    return TransientError(f"{url}: the connection failed ({cause})")
+
+
+def untrusted(url: str) -> StoreError:
+    return StoreError(f"{url}: the server's TLS certificate is not trusted. Is a CA bundle missing?")
+
+
+def _seconds(retry_after: str) -> float:
+    """Retry-After is a number of seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    return max(0.0, http_date(retry_after) - time.time())
+
+
+def http_date(text: str) -> float:
+    """Seconds since the epoch; 0 if it isn't a date."""
+    from email.utils import mktime_tz, parsedate_tz
+
+    parsed = parsedate_tz(text)
+    return mktime_tz(parsed) if parsed else 0.0

@@ -1,0 +1,123 @@
+"""S3 on obstore, with what obstore lacks: AWS's credential chain, a bucket's region, and odd keys."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from obstore.store import S3Store
+
+from distread.errors import ArgumentError, StoreError
+from distread.storage.background import in_thread
+from distread.storage.credentials import Provider
+from distread.storage.failures import unreachable
+from distread.storage.obstore_transport import ObstoreTransport, client_arguments
+from distread.storage.s3_credentials import sign_in
+from distread.storage.s3_settings import S3Settings, s3_settings
+from distread.storage.store import Store
+from distread.storage.transport import TransientError, Transport
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+_WRONG_REGION = re.compile(
+    r"redirect without LOCATION|<Code>(PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraint)"
+)
+
+
+async def open_transport(store: Store) -> Transport:
+    settings = await in_thread(s3_settings, store.location.source, store.location.options)
+    if settings.needs_s3fs:
+        return await _open_s3fs(store)
+    provider, identity = await sign_in(store.root, settings)
+    client = await in_thread(_client, store, settings, provider, settings.region)
+    return S3Transport(store, client, identity, settings, provider)
+
+
+class S3Transport(ObstoreTransport):
+    def __init__(
+        self, store: Store, client: S3Store, identity: str, settings: S3Settings, provider: Provider | None
+    ) -> None:
+        super().__init__(store, client, identity, ordered=store.kind != "s3express")
+        self._settings, self._provider, self._region = settings, provider, settings.region
+        self._s3fs: Transport | None = None
+        self._changing = asyncio.Lock()
+
+    async def other_client(self, key: str) -> Transport:
+        async with self._changing:
+            self._s3fs = self._s3fs or await _open_s3fs(self.store)
+        return self._s3fs
+
+    async def explain(
+        self, error: Exception, client: ObjectStore, key: str, pinned: bool = False
+    ) -> Exception:
+        if not _WRONG_REGION.search(text := str(error)):
+            return await super().explain(error, client, key, pinned)
+        url = self.store.url(key)
+        async with self._changing:
+            if client is self.client:  # else another request has moved us already
+                named = re.search(r"<Region>([\w-]+)</Region>", text)
+                try:
+                    region = named[1] if named else await in_thread(self._ask_region)
+                except OSError as failure:
+                    return unreachable(url, type(failure).__name__)
+                if region == self._region or not re.fullmatch(r"[\w-]+", region):
+                    return StoreError(
+                        f"{url}: the bucket isn't served here. Check the endpoint and the region."
+                    )
+                self.client = await in_thread(_client, self.store, self._settings, self._provider, region)
+                self._region = region
+        return TransientError(f"{url}: the bucket is in {self._region}")
+
+    def _ask_region(self) -> str:
+        """S3 names the region in its reply to any HEAD of the bucket, even one that it refuses."""
+        import ssl
+        from urllib.error import HTTPError
+        from urllib.request import Request, urlopen
+
+        bucket, verify = self.store.location.source, self._settings.verify
+        endpoint, names_bucket = self._settings.bucket_url(bucket, self._region)
+        context = ssl.create_default_context(cafile=verify if isinstance(verify, str) else None)
+        if not verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        request = Request(endpoint if names_bucket else f"{endpoint}/{bucket}", method="HEAD")
+        try:
+            reply = urlopen(request, timeout=self._settings.read_timeout_s, context=context)
+        except HTTPError as refused:
+            if refused.code >= 500:
+                raise
+            reply = refused
+        with reply:
+            return str(reply.headers.get("x-amz-bucket-region", ""))
+
+
+def _client(store: Store, settings: S3Settings, provider: Provider | None, region: str) -> S3Store:
+    endpoint, names_bucket = settings.bucket_url(store.location.source, region)
+    tls: dict[str, Any] = {"allow_invalid_certificates": not settings.verify}
+    if isinstance(settings.verify, str) and endpoint.startswith("https:"):
+        try:
+            tls["root_certificate"] = Path(settings.verify).read_bytes()
+        except OSError:
+            raise ArgumentError(f"The CA bundle {settings.verify} can't be read.") from None
+    # obstore fills whatever is left unsaid from the environment. Even static keys go through a provider,
+    # or it would add the environment's session token to them.
+    return S3Store(
+        store.location.source,
+        aws_endpoint_url_s3=endpoint,
+        virtual_hosted_style_request=names_bucket,
+        region=region,
+        s3_express=store.kind == "s3express",
+        request_payer=bool(settings.options.get("requester_pays")),
+        skip_signature=provider is None,
+        credential_provider=provider,  # type: ignore[arg-type]
+        **client_arguments(settings.connect_timeout_s, settings.read_timeout_s, **tls),
+    )
+
+
+async def _open_s3fs(store: Store) -> Transport:
+    module = await in_thread(importlib.import_module, "distread.storage.s3fs_transport")
+    transport: Transport = await module.open_transport(store)
+    return transport
