@@ -1,0 +1,1 @@
+"""Times distread and its peers side by side: `python -m benchmarks --help`."""
