@@ -63,8 +63,9 @@ class Contestant:
         method, job, runs = self.method, referee.job, []
         for seed in range(method.runs):
             run = (self._cold_run if job.cold else self._warm_run)(referee, seed)
+            answer = run.pop("answer")
             runs.append(run | method.store.traffic())
-            referee.check(runs[-1].pop("answer"))
+            referee.check(answer)
         if job.action == "read" and not job.cold:
             untimed = method.store.begin_run(0), referee.every_column
             referee.check_every_column(self._warm_process().ask(untimed, 3 * method.timeout)["answer"])

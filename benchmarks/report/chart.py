@@ -15,7 +15,7 @@ OURS, PEERS = "#0969da", "#afb8c1"
 def draw(results: list[Result], path: Path) -> None:
     settings = grouped(results, "setting")
     rows = {
-        job if len(settings) == 1 else f"{job} ({setting})": chosen
+        job if len(settings) == 1 else f"{setting}\n{job}": chosen
         for setting, in_setting in settings.items()
         for job, chosen in grouped(in_setting, "job").items()
     }
@@ -24,7 +24,7 @@ def draw(results: list[Result], path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "distread", "font.size": 9}):
         size = 1.6 + 2 * len(metrics), 0.5 + 0.2 * sum(heights) + 0.4 * len(rows)
         figure = Figure(figsize=size, layout="constrained")
-        figure.suptitle(f"{'; '.join(settings)}. Shorter is better.")
+        figure.suptitle(f"{results[0]['setting']}: shorter is better" if len(settings) == 1 else "")
         grid = figure.subplots(len(rows), len(metrics), squeeze=False, height_ratios=heights)
         for panels, (title, chosen) in zip(grid, rows.items(), strict=True):
             for panel, metric in zip(panels, metrics, strict=True):
