@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -21,24 +22,27 @@ class Provider:
     def __init__(self, source: Callable[[], Any], root: str) -> None:
         self._source, self._root = source, root
         self._latest: Credential | None = None
-        self.refresh_threshold = getattr(
-            source, "refresh_threshold", timedelta(minutes=5)
-        )  # obstore reads it
+        self._fetching = asyncio.Lock()
+        # obstore reads this too, to know when to ask again.
+        self.refresh_threshold = getattr(source, "refresh_threshold", timedelta(minutes=5))
 
     async def __call__(self) -> Credential:
-        if self._latest is None or self._is_due(self._latest["expires_at"]):
-            try:
-                result = await in_thread(self._source)
-                self._latest = {
-                    "expires_at": None,
-                    **(await result if inspect.isawaitable(result) else result),
-                }
-            except Exception as error:
-                fail(credential_failure(error, self._root))
-        return self._latest
+        async with self._fetching:
+            if self._latest is None or self._is_due(self._latest["expires_at"]):
+                try:
+                    self._latest = {"expires_at": None, **await call_off_loop(self._source)}
+                except Exception as error:
+                    fail(credential_failure(error, self._root))
+            return self._latest
 
     def _is_due(self, expires_at: datetime | None) -> bool:
         return expires_at is not None and expires_at - datetime.now(UTC) <= self.refresh_threshold
+
+
+async def call_off_loop(call: Callable[..., Any], *arguments: object) -> Any:
+    """Call a user's function, which may block or may be async."""
+    result = await in_thread(call, *arguments)
+    return await result if inspect.isawaitable(result) else result
 
 
 def credential_failure(error: Exception, root: str) -> Exception:

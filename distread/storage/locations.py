@@ -110,6 +110,16 @@ def _from_arrow_s3(arrow: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _from_arrow_filesystem(filesystem: Any) -> dict[str, Any] | None:
+    """None if it has a setting that only pyarrow can honour. Through pyarrow, each read costs two HEADs."""
+    arrow = filesystem.__reduce__()[1][0]  # the only way to its settings
+    proxy = (arrow.get("proxy_options") or {}).get("host")
+    if proxy or any(value for name, value in arrow.items() if name.startswith(("role_", "tls_", "force_"))):
+        return None
+    names = {"access_key": "key", "secret_key": "secret", "session_token": "token", "anonymous": "anon"}
+    return _from_arrow_s3(arrow) | {ours: arrow[name] for name, ours in names.items() if arrow.get(name)}
+
+
 def _azure(rest: str, options: Mapping[str, Any]) -> tuple[Location, str]:
     found = _CONTAINER.match(rest)
     if not found:
@@ -183,7 +193,13 @@ def _in_filesystem(filesystem: Any, path: str, scheme: str, rest: str) -> tuple[
         case "s3fs", "S3FileSystem":
             positional = zip(("anon", "endpoint_url", "key", "secret", "token"), filesystem.storage_args)  # noqa: B905
             return _s3("s3fs", rest.lstrip("/"), {**dict(positional), **filesystem.storage_options})
+        case "pyarrow", "S3FileSystem" if (known := _from_arrow_filesystem(filesystem)) is not None:
+            return _s3("s3", rest, known)
     if hasattr(filesystem, "open_input_file"):
+        if scheme in ("hdfs", "viewfs"):  # the host isn't part of the path
+            rest = "/" + rest.partition("/")[2]
+        elif _KINDS.get(scheme) == "azure":
+            rest = re.sub(r"^([^/@]*)@[^/]*", r"\1", rest)
         location = _other("pyarrow", filesystem.type_name, "", rest, {}, filesystem)
         return location, _key(rest, rest)
     if not hasattr(filesystem, "_strip_protocol"):

@@ -65,7 +65,8 @@ def client_arguments(
 @dataclass
 class _Cursor:
     last: str  # the greatest key so far
-    seen: set[str]  # only where listings have no order to resume by
+    pages: int
+    first_seen: dict[str, int]  # each key's page, where listings have no order to resume by
     stream: Any = None
     streamed: int = 0
 
@@ -80,7 +81,7 @@ class ObstoreTransport:
         return self._identity
 
     async def list_all(self, folder: str, after: str = "", cursor: object | None = None) -> Page:
-        at = _Cursor(after, set()) if cursor is None else cursor
+        at = _Cursor(after, 0, {}) if cursor is None else cursor
         if not isinstance(at, _Cursor) or _ODD_KEY.search(folder):
             return await (await self.other_client(folder)).list_all(folder, after, cursor)
         # Taken out of the cursor, so that after a failure or a cancellation it starts a new stream.
@@ -101,17 +102,15 @@ class ObstoreTransport:
         objects, last = [], at.last
         for info in _inside(folder, listed):
             if not self.ordered:
-                if info.key > after and info.key not in at.seen:
+                if info.key > after and at.first_seen.setdefault(info.key, at.pages) == at.pages:
                     objects.append(info)
             elif info.key > (at.last if info.size else last):  # a marker without its "/" is out of order
                 objects.append(info)
                 last = max(last, info.key)
-        seen = at.seen if self.ordered else at.seen | {info.key for info in objects}
         total = streamed + len(listed)
         requests = self._requests(total) - (self._requests(streamed) if streamed else 0)
-        return Page(
-            objects, (), _Cursor(last, seen, stream, total) if len(listed) == _PAGE_KEYS else None, requests
-        )
+        following = _Cursor(last, at.pages + 1, at.first_seen, stream, total)
+        return Page(objects, (), following if len(listed) == _PAGE_KEYS else None, requests)
 
     async def list_level(self, folder: str) -> Page:
         client = self.client
@@ -221,6 +220,8 @@ class ObstoreTransport:
         if "source: NotPartial" in text:
             return UnsupportedError(f"{url}: the store ignores ranges")
         if cause := re.search(r"HttpError \{\s+kind: (\w+)", text):
+            if "token request" in text:
+                return TransientError(f"{url}: no token could be fetched. For public data, pass anon=True.")
             return unreachable(url, "Timeout" if "TimedOut" in text else cause[1])
         if "InvalidListResponse" in text:  # some stores throttle with a 200 and broken XML
             return TransientError(f"{url}: the listing could not be parsed")

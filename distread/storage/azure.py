@@ -1,0 +1,92 @@
+"""Azure Blob Storage and Data Lake Gen2 on obstore, from adlfs's options and environment variables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from obstore.store import AzureStore
+
+from distread.errors import ArgumentError
+from distread.storage.background import in_thread
+from distread.storage.credentials import Credential, Provider, call_off_loop
+from distread.storage.identity import digest
+from distread.storage.obstore_transport import ObstoreTransport, client_arguments
+from distread.storage.store import Store
+from distread.storage.transport import ObjectInfo, Transport
+
+_PRINCIPAL = ("tenant_id", "client_id", "client_secret")
+_CREDENTIALS = ("connection_string", "account_key", "sas_token", *_PRINCIPAL)
+_CONNECTION_FIELDS = {
+    "accountname": "account_name",
+    "accountkey": "account_key",
+    "sharedaccesssignature": "sas_token",
+    "blobendpoint": "account_host",
+}
+
+
+class AzureTransport(ObstoreTransport):
+    keys_per_request = 5000
+
+    async def suffix(self, key: str, length: int) -> tuple[ObjectInfo, bytes] | None:
+        return None
+
+
+async def open_transport(store: Store) -> Transport:
+    options = _with_environment(store.location.options)
+    account, host = options.get("account_name"), options.get("account_host")
+    if not account:
+        raise ArgumentError(f"{store.root}: which account? Pass 'account_name' or 'connection_string'.")
+    config: dict[str, Any] = {"account_name": account, "skip_signature": bool(options.get("anon"))}
+    if host:
+        config["endpoint"] = (host if "://" in host else f"https://{host}").rstrip("/")
+    who: object = None  # obstore finds a workload or managed identity by itself, and doesn't say which
+    if config["skip_signature"]:
+        who = "anonymous"
+    elif source := _source(options):
+        # Even a key goes through a provider, or one in the environment would outrank a SAS given here.
+        config["credential_provider"] = Provider(source, store.root)
+        who = sorted(item for item in (await config["credential_provider"]()).items() if item[0] != "expires_at")
+    elif "client_secret" in options:
+        if not all(name in options for name in _PRINCIPAL):
+            raise ArgumentError(f"{store.root}: 'tenant_id', 'client_id' and 'client_secret' go together.")
+        who = [options[name] for name in _PRINCIPAL]
+        config["credential_type"] = "client_secret"
+    config |= {name: options[name] for name in _PRINCIPAL if name in options}
+    client = await in_thread(lambda: AzureStore(store.location.source, **config, **client_arguments()))
+    identity = digest(config.get("endpoint"), account, store.root, who) if who else None
+    return AzureTransport(store, client, identity, ordered=False)  # with real folders, "/" sorts first
+
+
+def _with_environment(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The environment's credentials count only if the options have none."""
+    names = ["account_name"]
+    if not any(map(given.get, (*_CREDENTIALS, "credential", "credential_provider", "anon"))):
+        names += _CREDENTIALS
+    options = {name: value for name in names if (value := os.environ.get(f"AZURE_STORAGE_{name.upper()}"))}
+    parts = given.get("connection_string", options.get("connection_string", "")).split(";")
+    fields = {name.strip().lower(): value for name, _, value in (part.partition("=") for part in parts)}
+    if "endpointsuffix" in fields:
+        scheme = fields.get("defaultendpointsprotocol", "https")
+        options["account_host"] = f"{scheme}://{fields.get('accountname')}.blob.{fields['endpointsuffix']}"
+    options |= {name: fields[field] for field, name in _CONNECTION_FIELDS.items() if field in fields}
+    return options | dict(given)
+
+
+def _source(options: Mapping[str, Any]) -> Callable[[], Any] | None:
+    if "credential_provider" in options:
+        return options["credential_provider"]  # type: ignore[no-any-return]
+    credential = options.get("credential") or options.get("account_key") or options.get("sas_token")
+    if isinstance(credential, str):
+        name = "sas_token" if "sig=" in credential else "access_key"
+        return lambda: {name: credential.removeprefix("?")}
+    return partial(_bearer_token, credential) if credential else None
+
+
+async def _bearer_token(credential: Any) -> Credential:
+    """From one of azure-identity's credentials, sync or async."""
+    token = await call_off_loop(credential.get_token, "https://storage.azure.com/.default")
+    return {"token": token.token, "expires_at": datetime.fromtimestamp(token.expires_on, UTC)}

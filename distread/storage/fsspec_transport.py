@@ -1,0 +1,122 @@
+"""Any fsspec filesystem. An async one runs on fsspec's own loop, where its sessions live."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from datetime import datetime
+from typing import Any
+
+from fsspec.core import url_to_fs
+
+from distread.storage.background import in_thread
+from distread.storage.blocking import BlockingTransport, Entry, explain
+from distread.storage.failures import fail
+from distread.storage.store import Store
+from distread.storage.transport import ObjectInfo, TransientError, Transport
+
+# Filesystems agree on no names for these. The best come first.
+_TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "modify", "created")
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "sha", "CRC", *_TIME_FIELDS)
+_ONE_CALL_AT_A_TIME = {"ftp", "tar", "libarchive"}  # each has one connection or one file position
+
+
+async def open_transport(store: Store) -> Transport:
+    try:
+        return FsspecTransport(store, await in_thread(_filesystem, store))
+    except OSError as error:  # some connect, or open an archive, as they are made
+        fail(explain(error, store.root, pinned=False))
+
+
+def _filesystem(store: Store) -> Any:
+    source = store.location.source
+    if isinstance(source, str):
+        return url_to_fs(source, **store.location.options)[0]
+    if getattr(source, "asynchronous", False):  # it belongs to the user's loop
+        return type(source)(*source.storage_args, **source.storage_options | {"asynchronous": False, "loop": None})
+    return source
+
+
+class FsspecTransport(BlockingTransport):
+    def __init__(self, store: Store, filesystem: Any) -> None:
+        super().__init__(store)
+        self._filesystem = filesystem
+        protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
+        self._turn: AbstractContextManager[object] = (
+            threading.Lock() if protocols & _ONE_CALL_AT_A_TIME else nullcontext()
+        )
+
+    def entries(self, folder: str, recursive: bool) -> Iterator[Entry]:
+        # Object stores list a whole tree at once. Elsewhere `find` leaves out, in silence, any folder
+        # that it fails to list.
+        at_once = recursive and self.store.kind != "other"
+        path = self._path(folder.removesuffix("/"))
+        with self._turn:
+            self._forget(path)
+            if at_once:
+                listed = self._filesystem.find(path, detail=True).values()
+            else:
+                listed = self._filesystem.ls(path, detail=True)
+        for details in filter(None, listed):
+            key = details["name"].lstrip("/")
+            if details["type"] != "directory":
+                yield _info(key, details)
+            elif (key := key.rstrip("/") + "/") not in (folder, "/"):
+                if recursive and not at_once:
+                    with suppress(FileNotFoundError):  # removed since it was listed
+                        yield from self.entries(key, recursive)
+                yield key
+
+    def stat(self, key: str) -> ObjectInfo:
+        return _info(key, self._details(key))
+
+    def is_current(self, info: ObjectInfo) -> bool:
+        # A listing and `info` may give different fields, so only the one that was recorded is compared.
+        details, name = self._details(info.key), info.version.partition("=")[0]
+        return details["size"] == info.size and (not details.get(name) or _version(name, details) == info.version)
+
+    def fetch(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        with self._turn:
+            return bytes(self._filesystem.cat_file(self._path(info.key), start=start, end=end))
+
+    def explain(self, error: Exception, url: str, pinned: bool) -> Exception:
+        if isinstance(error, KeyError):  # one thread emptied the listing cache while another read it
+            return TransientError(f"{url}: the filesystem raised KeyError")
+        return super().explain(error, url, pinned)
+
+    def _path(self, key: str) -> str:
+        return self.store.location.prefix + key
+
+    def _details(self, key: str) -> Mapping[str, Any]:
+        with self._turn:
+            self._forget(self._path(key))
+            details: Mapping[str, Any] = self._filesystem.info(self._path(key))
+        if details["type"] == "directory":
+            raise IsADirectoryError
+        return details
+
+    def _forget(self, path: str) -> None:
+        """Empty the listing caches, those of wrapped filesystems too."""
+        self._filesystem.invalidate_cache(path)
+        layer = self._filesystem
+        while hasattr(layer, "dircache"):
+            layer.dircache.clear()
+            layer = vars(layer).get("fs")
+
+
+def _info(key: str, details: Mapping[str, Any]) -> ObjectInfo:
+    version = next((_version(name, details) for name in _VERSION_FIELDS if details.get(name)), "")
+    times = (_plain(details.get(name)) for name in _TIME_FIELDS)
+    return ObjectInfo(key, details["size"], version, next((t for t in times if isinstance(t, float)), 0.0))
+
+
+def _version(name: str, details: Mapping[str, Any]) -> str:
+    return f"{name}={_plain(details[name])}"
+
+
+def _plain(value: object) -> object:
+    """One form for a value that a listing and `info` may spell differently."""
+    if isinstance(value, datetime):
+        return value.timestamp()
+    return value.strip('"') if isinstance(value, str) else value

@@ -1,0 +1,97 @@
+"""Google Cloud Storage on obstore, from gcsfs's options."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from datetime import UTC, timedelta
+from pathlib import Path
+from typing import Any
+
+from obstore.store import GCSStore
+
+from distread.errors import ArgumentError
+from distread.storage.background import in_thread
+from distread.storage.credentials import Credential, Provider
+from distread.storage.identity import digest
+from distread.storage.obstore_transport import ObstoreTransport, client_arguments
+from distread.storage.store import Store
+from distread.storage.transport import Transport
+
+_SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
+
+
+async def open_transport(store: Store) -> Transport:
+    options = store.location.options
+    config, source = await in_thread(_credentials, options)
+    provider = Provider(source, store.root) if source else None
+    who = await provider() if provider else None
+    # A file of a user's login may come to hold another's, and what obstore finds by itself we can't see.
+    identity = who["token"] if who else config.get("service_account_key") or config.get("skip_signature")
+    endpoint = options.get("endpoint_url") or os.environ.get("STORAGE_EMULATOR_HOST")
+    if endpoint:
+        config["base_url"] = (endpoint if "://" in endpoint else f"http://{endpoint}").rstrip("/")
+    headers = {}
+    if payer := options.get("requester_pays"):
+        headers["x-goog-user-project"] = payer if isinstance(payer, str) else options.get("project")
+        if not headers["x-goog-user-project"]:
+            raise ArgumentError(f"{store.root}: requester_pays needs the 'project' to bill.")
+    arguments = config | client_arguments(default_headers=headers) | {"credential_provider": provider}
+    client = await in_thread(lambda: GCSStore(store.location.source, **arguments))
+    return ObstoreTransport(store, client, digest(endpoint, store.root, identity) if identity else None)
+
+
+def _credentials(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[], Any] | None]:
+    """obstore's settings, or else a source of tokens."""
+    token = options.get("token")
+    if options.get("anon") or token == "anon":
+        return {"skip_signature": True}, None
+    if "credential_provider" in options:
+        return {}, options["credential_provider"]
+    if token in ("cache", "browser"):
+        raise ArgumentError(f"token={token!r} is gcsfs's own. Pass filesystem=gcsfs.GCSFileSystem(...) to use it.")
+    if token in (None, "google_default"):
+        token = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+        if not token:
+            return {}, None  # obstore tries gcloud's login, then the metadata server
+    if token == "cloud":
+        return {}, _GoogleAuth(_google_auth("compute_engine").Credentials())
+    if isinstance(token, str) and not token.endswith(".json") and not os.path.exists(token):
+        return {}, lambda: {"token": token}
+    if isinstance(token, str | os.PathLike):
+        path = os.path.expanduser(token)
+        try:
+            token = json.loads(Path(path).read_bytes())
+        except (OSError, ValueError):
+            raise ArgumentError(f"The credentials in {path} can't be read as JSON.") from None
+        if token.get("type") == "authorized_user":
+            return {"application_credentials": path}, None
+    if not isinstance(token, Mapping):
+        return {}, _GoogleAuth(token)
+    if token.get("type") == "service_account":
+        return {"service_account_key": json.dumps(token, sort_keys=True)}, None
+    return {}, _GoogleAuth(_google_auth("").load_credentials_from_dict(token, scopes=_SCOPES)[0])
+
+
+class _GoogleAuth:
+    """Tokens from a google-auth `Credentials` object."""
+
+    refresh_threshold = timedelta(minutes=3)  # google-auth holds a token to be valid until 3:45 before its end
+
+    def __init__(self, credentials: Any) -> None:
+        self._credentials = credentials
+
+    def __call__(self) -> Credential:
+        if not self._credentials.valid:
+            self._credentials.refresh(_google_auth("transport.requests").Request())
+        expiry = self._credentials.expiry
+        return {"token": self._credentials.token, "expires_at": expiry and expiry.replace(tzinfo=UTC)}
+
+
+def _google_auth(module: str) -> Any:
+    try:
+        return importlib.import_module(f"google.auth.{module}".rstrip("."))
+    except ImportError:
+        raise ArgumentError("This kind of Google credentials needs the package google-auth[requests].") from None

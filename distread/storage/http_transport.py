@@ -1,0 +1,121 @@
+"""http:// and https://, on aiohttp, which shows Retry-After and leaves a signed query as it is."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64encode
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote, urlencode
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from yarl import URL
+
+from distread.errors import StoreError, UnsupportedError
+from distread.storage.background import close_with, in_thread
+from distread.storage.failures import fail, is_ours, unreachable, untrusted
+from distread.storage.identity import digest
+from distread.storage.replies import Reply, last_bytes, pinned_bytes
+from distread.storage.store import Store
+from distread.storage.transport import CHUNK_BYTES, QUIET_TIMEOUT_S, ObjectInfo, Page, Transport
+
+_UNSAFE_IN_URL = re.compile(r"[^\w!$&'()*+,/:;=?@\[\]~.%-]+|%(?![\da-fA-F]{2})", re.ASCII)
+
+
+async def open_transport(store: Store) -> Transport:
+    options = dict(store.location.options)
+    session_options = dict(options.pop("client_kwargs", {}))
+    headers = {**(session_options.pop("headers", None) or {}), **options.pop("headers", {})}
+    if auth := options.pop("auth", None) or session_options.pop("auth", None):  # a pair, or aiohttp's BasicAuth
+        headers["Authorization"] = "Basic " + b64encode(f"{auth[0]}:{auth[1]}".encode()).decode()
+    query = urlencode(options.pop("params", {}), doseq=True)
+    options.pop("encoded", None)  # a URL is always sent as it was written
+    if isinstance(seconds := options.get("timeout"), int | float):
+        options["timeout"] = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
+    # A session's options, or a TLS client certificate, can say who we are in ways that we can't see.
+    opaque = session_options or not isinstance(options.get("ssl", True), bool)
+    identity = None if opaque else digest(store.root, sorted(headers.items()), query, options.get("cookies"))
+    options.setdefault("proxy", await in_thread(_ambient_proxy, URL(store.root)))
+    defaults: dict[str, Any] = {
+        "timeout": aiohttp.ClientTimeout(sock_connect=QUIET_TIMEOUT_S, sock_read=QUIET_TIMEOUT_S),
+        "requote_redirect_url": False,
+        "read_bufsize": CHUNK_BYTES // 4,
+    }
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), auto_decompress=False, **defaults | session_options
+    )
+    session._retry_connection = False  # else a GET on a dropped connection is sent again; no public switch
+    transport = HttpTransport(store, session, headers, query, options, identity)
+    await close_with(transport, session.close)
+    return transport
+
+
+def _ambient_proxy(root: URL) -> str | None:
+    """Looked up once: aiohttp's `trust_env` does it on a thread for every request."""
+    return None if proxy_bypass(root.host or "") else getproxies().get(root.scheme)
+
+
+class HttpTransport:
+    ordered = False
+
+    def __init__(
+        self,
+        store: Store,
+        session: aiohttp.ClientSession,
+        headers: dict[str, str],
+        query: str,
+        options: dict[str, Any],
+        identity: str | None,
+    ) -> None:
+        self._store, self._session, self._query, self._options = store, session, query, options
+        self._headers, self._identity = headers | {"Accept-Encoding": "identity"}, identity
+
+    def identity(self) -> str | None:
+        return self._identity
+
+    async def list_all(self, folder: str, after: str = "", cursor: object | None = None) -> Page:
+        return Page((), requests=0)  # HTTP has no folders
+
+    async def list_level(self, folder: str) -> Page:
+        return Page((), requests=0)
+
+    async def tail(self, key: str, length: int) -> tuple[ObjectInfo, bytes]:
+        try:
+            return await last_bytes(self._get, key, length, self._store.url(key))
+        except Exception as error:
+            fail(_explain(error, self._store.url(key)))
+
+    async def read(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        url = self._store.url(info.key)
+        try:
+            async with aclosing(pinned_bytes(self._get, info, start, end, url)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except Exception as error:
+            fail(_explain(error, url))
+
+    async def _get(self, key: str, byte_range: str, version: str) -> Reply:
+        # The reply's version is compared instead of sending If-Match, which fails for a weak ETag, and at
+        # a server that redirects to the one whose ETag it is.
+        target = _UNSAFE_IN_URL.sub(lambda unsafe: quote(unsafe[0]), key)
+        if self._query:
+            target += ("&" if "?" in target else "?") + self._query
+        headers = self._headers | {"Range": byte_range} if byte_range else self._headers
+        url = URL(self._store.root + target, encoded=True)
+        reply = await self._session.get(url, headers=headers, **self._options)
+        if reply.ok and reply.headers.get("content-encoding", "identity") != "identity":
+            reply.close()
+            raise UnsupportedError(f"{self._store.url(key)}: the server compresses it, so it has no byte ranges")
+        return Reply(reply.status, reply.headers, "", reply.content.read, reply.release)
+
+
+def _explain(error: Exception, url: str) -> Exception:
+    if is_ours(error):
+        return error
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return untrusted(url)
+    if isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | OSError):
+        return unreachable(url, type(error).__name__)
+    return StoreError(f"{url}: the request failed ({type(error).__name__})")

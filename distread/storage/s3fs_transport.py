@@ -1,0 +1,163 @@
+"""S3 on s3fs, for a user's `S3FileSystem` and for whatever obstore can't do.
+
+A filesystem of our own is made from the same options, and its client is called directly: s3fs's methods
+retry, cache listings and pin no version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from aiobotocore.credentials import AioCredentials
+from aiobotocore.session import AioSession
+from botocore.credentials import ReadOnlyCredentials
+from botocore.exceptions import ClientError, NoCredentialsError, SSLError
+from s3fs import S3FileSystem
+from s3fs.core import S3_RETRYABLE_ERRORS
+
+from distread.storage.background import close_with, in_thread
+from distread.storage.blocking import explain
+from distread.storage.credentials import Provider, credential_failure
+from distread.storage.failures import fail, missing, refusal, unreachable, untrusted
+from distread.storage.identity import quoted
+from distread.storage.replies import Reply, last_bytes, pinned_bytes
+from distread.storage.s3_credentials import sign_in
+from distread.storage.s3_settings import S3Settings, s3_settings
+from distread.storage.store import Store
+from distread.storage.transport import ObjectInfo, Page, Transport
+
+_POOL_CONNECTIONS = 4096  # opened as needed; the I/O service sets the real limit
+
+
+async def open_transport(store: Store) -> Transport:
+    settings = await in_thread(s3_settings, store.location.source, store.location.options)
+    # A user's session has a profile and credentials that we can't see.
+    provider, identity = (None, None) if "session" in settings.options else await sign_in(store.root, settings)
+    filesystem = await in_thread(_filesystem, settings, provider)
+    client = await filesystem.set_session()
+    transport = S3fsTransport(store, filesystem, client, identity)
+    await close_with(transport, client.close)
+    return transport
+
+
+class _ProvidedCredentials(AioCredentials):  # type: ignore[misc]
+    """Both botocore's credentials and its resolver of them, so that either client signs in the same way."""
+
+    def __init__(self, provider: Provider) -> None:
+        super().__init__("", "", method="distread")
+        self._provider = provider
+
+    async def load_credentials(self) -> _ProvidedCredentials:
+        return self
+
+    async def get_frozen_credentials(self) -> Any:
+        now = await self._provider()
+        return ReadOnlyCredentials(now["access_key_id"], now["secret_access_key"], now.get("token"))
+
+
+def _filesystem(settings: S3Settings, provider: Provider | None) -> Any:
+    options = dict(settings.options)
+    options.pop("credential_provider", None)
+    if "session" not in options:
+        options["session"] = session = AioSession(profile=options.pop("profile", None))
+        if provider:
+            session.register_component("credential_provider", _ProvidedCredentials(provider))
+        loader = session.get_component("data_loader")  # it caches, so these are parsed off the loop
+        loader.load_data("endpoints")
+        for model in ("service-2", "endpoint-rule-set-1"):
+            loader.load_service_model("s3", model)
+    options["config_kwargs"] = {
+        "connect_timeout": settings.connect_timeout_s,
+        "read_timeout": settings.read_timeout_s,
+        **options.get("config_kwargs", {}),
+        "retries": {"total_max_attempts": 1, "mode": "standard"},
+        "max_pool_connections": _POOL_CONNECTIONS,
+    }
+    return S3FileSystem(**options | {"asynchronous": True, "skip_instance_cache": True, "cache_regions": False})
+
+
+class S3fsTransport:
+    def __init__(self, store: Store, filesystem: Any, client: Any, identity: str | None) -> None:
+        self.ordered = store.kind != "s3express"
+        self._store, self._client, self._identity = store, client, identity
+        self._sends_if_match = not getattr(filesystem, "local_expiry_check", False)
+        self._parameters = {"Bucket": store.location.source, **filesystem.s3_additional_kwargs, **filesystem.req_kw}
+
+    def identity(self) -> str | None:
+        return self._identity
+
+    async def list_all(self, folder: str, after: str = "", cursor: object | None = None) -> Page:
+        start = after if self.ordered and not cursor else None
+        page = await self._list(folder, StartAfter=start, ContinuationToken=cursor)
+        return page._replace(objects=[info for info in page.objects if info.key > after])
+
+    async def list_level(self, folder: str) -> Page:
+        pages = [await self._list(folder, Delimiter="/")]
+        while pages[-1].cursor:
+            pages.append(await self._list(folder, Delimiter="/", ContinuationToken=pages[-1].cursor))
+        objects = [info for page in pages for info in page.objects]
+        return Page(objects, [name for page in pages for name in page.folders], None, len(pages))
+
+    async def tail(self, key: str, length: int) -> tuple[ObjectInfo, bytes]:
+        if not key or key.endswith("/"):
+            raise missing(self._store.url(key))
+        try:
+            return await last_bytes(self._get, key, length, self._store.url(key))
+        except Exception as error:
+            fail(self._explain(error, key))
+
+    async def read(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(pinned_bytes(self._get, info, start, end, self._store.url(info.key))) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except Exception as error:
+            fail(self._explain(error, info.key))
+
+    async def _get(self, key: str, byte_range: str, version: str) -> Reply:
+        pin = version if self._sends_if_match else None
+        try:
+            reply = await self._call("GetObject", "get_object", Key=key, Range=byte_range, IfMatch=pin)
+        except ClientError as error:
+            return _as_reply(error.response)
+        body = reply["Body"]
+        return _as_reply(reply)._replace(read=body.read, close=body.close)
+
+    async def _list(self, folder: str, **parameters: object) -> Page:
+        try:
+            reply = await self._call("ListObjectsV2", "list_objects_v2", Prefix=folder, **parameters)
+        except Exception as error:
+            fail(self._explain(error, folder))
+        objects = [
+            ObjectInfo(entry["Key"], entry["Size"], quoted(entry.get("ETag")), entry["LastModified"].timestamp())
+            for entry in reply.get("Contents", ())
+            if not entry["Key"].endswith("/")
+        ]
+        folders = [entry["Prefix"] for entry in reply.get("CommonPrefixes", ())]
+        return Page(objects, folders, reply.get("NextContinuationToken") or None)
+
+    async def _call(self, operation: str, method: str, **parameters: object) -> Any:
+        # s3_additional_kwargs holds the parameters of all operations, writes among them.
+        taken = self._client.meta.service_model.operation_model(operation).input_shape.members
+        given = {name: value for name, value in (self._parameters | parameters).items() if value and name in taken}
+        return await getattr(self._client, method)(**given)
+
+    def _explain(self, error: Exception, key: str) -> Exception:
+        url = self._store.url(key)
+        if isinstance(error, ClientError):
+            reply = _as_reply(error.response)
+            return refusal(url, reply.status, reply.code, retry_after=reply.headers.get("retry-after", ""))
+        if isinstance(error, NoCredentialsError):
+            return credential_failure(error, url)
+        if isinstance(error, SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return untrusted(url)
+        if isinstance(error, (SSLError, *S3_RETRYABLE_ERRORS)) or "Incomplete" in type(error).__name__:
+            return unreachable(url, type(error).__name__)
+        return explain(error, url, pinned=False)
+
+
+def _as_reply(parsed: dict[str, Any]) -> Reply:
+    http = parsed["ResponseMetadata"]
+    return Reply(http["HTTPStatusCode"], http["HTTPHeaders"], parsed.get("Error", {}).get("Code") or "")
