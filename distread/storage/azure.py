@@ -49,7 +49,9 @@ async def open_transport(store: Store) -> Transport:
     elif source := _source(options):
         # Even a key goes through a provider, or one in the environment would outrank a SAS given here.
         config["credential_provider"] = Provider(source, store.root)
-        who = sorted(item for item in (await config["credential_provider"]()).items() if item[0] != "expires_at")
+        who = sorted(
+            item for item in (await config["credential_provider"]()).items() if item[0] != "expires_at"
+        )
     elif "client_secret" in options:
         if not all(name in options for name in _PRINCIPAL):
             raise ArgumentError(f"{store.root}: 'tenant_id', 'client_id' and 'client_secret' go together.")

@@ -107,7 +107,7 @@ def explain(error: Exception, url: str, pinned: bool) -> Exception:
             headers = getattr(holder, "headers", None) or {}
             return refusal(url, status, pinned=pinned, retry_after=headers.get("Retry-After", ""))
     cause = type(error).__name__
-    if isinstance(error, OSError) and error.errno in errno.errorcode:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         cause += f" {errno.errorcode[error.errno]}"
     if isinstance(error, OSError | EOFError) or any(
         word in cause for word in ("Timeout", "Connect", "Payload")

@@ -29,6 +29,7 @@ _MODULES = {
     "fsspec": "fsspec_transport",
     "pyarrow": "pyarrow_transport",
 }
+_ARCHIVES = ("zip:", "tar:", "libarchive:")
 _AMBIENT = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_", "HF_", "SSL_", "REQUESTS_CA_", "HOME")
 
 _transports: OrderedDict[Hashable, asyncio.Task[Transport]] = OrderedDict()
@@ -39,6 +40,8 @@ async def connect(store: Store) -> Transport:
     """Ambient credentials and endpoints are those of the process that calls this."""
     if store.is_local:
         return LocalTransport(store)
+    if store.root.startswith(_ARCHIVES) and isinstance(store.location.source, str):
+        return await _open(store)  # its table of contents is read as it opens, and would go stale
     key = asyncio.get_running_loop(), store.token, _environment()
     with _lock:
         task = _transports.pop(key, None)

@@ -17,7 +17,7 @@ Credential = dict[str, Any]  # obstore's S3Credential, GCSCredential or one of i
 
 
 class Provider:
-    """Calls `source` off the loop, only when the last credential nears its end, and hides its errors' text."""
+    """Calls `source` off the loop, only when its credential nears the end, and hides its errors' text."""
 
     def __init__(self, source: Callable[[], Any], root: str) -> None:
         self._source, self._root = source, root

@@ -34,7 +34,7 @@ def is_ours(error: Exception) -> bool:
 def refusal(
     url: str, status: int, code: str = "", *, pinned: bool = False, retry_after: str = ""
 ) -> Exception:
-    """The error for an HTTP status. `pinned` says that the request was for a version known to have existed."""
+    """The error for an HTTP status. `pinned` says that the request was for a version that once existed."""
     code = code if re.fullmatch(r"[A-Za-z.]{1,64}", code) else ""
     reply = f"HTTP {status} {code}".rstrip()
     if status in (429, 503) or code in _THROTTLING:

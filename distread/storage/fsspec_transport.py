@@ -32,9 +32,11 @@ async def open_transport(store: Store) -> Transport:
 def _filesystem(store: Store) -> Any:
     source = store.location.source
     if isinstance(source, str):
-        return url_to_fs(source, **store.location.options)[0]
+        return url_to_fs(source, **{**store.location.options, "skip_instance_cache": True})[0]
     if getattr(source, "asynchronous", False):  # it belongs to the user's loop
-        return type(source)(*source.storage_args, **source.storage_options | {"asynchronous": False, "loop": None})
+        return type(source)(
+            *source.storage_args, **source.storage_options | {"asynchronous": False, "loop": None}
+        )
     return source
 
 
@@ -42,7 +44,9 @@ class FsspecTransport(BlockingTransport):
     def __init__(self, store: Store, filesystem: Any) -> None:
         super().__init__(store)
         self._filesystem = filesystem
-        protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
+        protocols = (
+            {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
+        )
         self._turn: AbstractContextManager[object] = (
             threading.Lock() if protocols & _ONE_CALL_AT_A_TIME else nullcontext()
         )
@@ -74,7 +78,9 @@ class FsspecTransport(BlockingTransport):
     def is_current(self, info: ObjectInfo) -> bool:
         # A listing and `info` may give different fields, so only the one that was recorded is compared.
         details, name = self._details(info.key), info.version.partition("=")[0]
-        return details["size"] == info.size and (not details.get(name) or _version(name, details) == info.version)
+        return details["size"] == info.size and (
+            not details.get(name) or _version(name, details) == info.version
+        )
 
     def fetch(self, info: ObjectInfo, start: int, end: int) -> bytes:
         with self._turn:

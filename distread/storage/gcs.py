@@ -38,7 +38,9 @@ async def open_transport(store: Store) -> Transport:
         headers["x-goog-user-project"] = payer if isinstance(payer, str) else options.get("project")
         if not headers["x-goog-user-project"]:
             raise ArgumentError(f"{store.root}: requester_pays needs the 'project' to bill.")
-    arguments = config | client_arguments(default_headers=headers) | {"credential_provider": provider}
+    arguments: dict[str, Any] = (
+        config | client_arguments(default_headers=headers) | {"credential_provider": provider}
+    )
     client = await in_thread(lambda: GCSStore(store.location.source, **arguments))
     return ObstoreTransport(store, client, digest(endpoint, store.root, identity) if identity else None)
 
@@ -51,7 +53,9 @@ def _credentials(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[
     if "credential_provider" in options:
         return {}, options["credential_provider"]
     if token in ("cache", "browser"):
-        raise ArgumentError(f"token={token!r} is gcsfs's own. Pass filesystem=gcsfs.GCSFileSystem(...) to use it.")
+        raise ArgumentError(
+            f"token={token!r} is gcsfs's own. Pass filesystem=gcsfs.GCSFileSystem(...) to use it."
+        )
     if token in (None, "google_default"):
         token = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
         if not token:
@@ -78,7 +82,9 @@ def _credentials(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[
 class _GoogleAuth:
     """Tokens from a google-auth `Credentials` object."""
 
-    refresh_threshold = timedelta(minutes=3)  # google-auth holds a token to be valid until 3:45 before its end
+    refresh_threshold = timedelta(
+        minutes=3
+    )  # google-auth holds a token to be valid until 3:45 before its end
 
     def __init__(self, credentials: Any) -> None:
         self._credentials = credentials
@@ -94,4 +100,6 @@ def _google_auth(module: str) -> Any:
     try:
         return importlib.import_module(f"google.auth.{module}".rstrip("."))
     except ImportError:
-        raise ArgumentError("This kind of Google credentials needs the package google-auth[requests].") from None
+        raise ArgumentError(
+            "This kind of Google credentials needs the package google-auth[requests]."
+        ) from None

@@ -28,7 +28,9 @@ async def open_transport(store: Store) -> Transport:
     options = dict(store.location.options)
     session_options = dict(options.pop("client_kwargs", {}))
     headers = {**(session_options.pop("headers", None) or {}), **options.pop("headers", {})}
-    if auth := options.pop("auth", None) or session_options.pop("auth", None):  # a pair, or aiohttp's BasicAuth
+    if auth := options.pop("auth", None) or session_options.pop(
+        "auth", None
+    ):  # a pair, or aiohttp's BasicAuth
         headers["Authorization"] = "Basic " + b64encode(f"{auth[0]}:{auth[1]}".encode()).decode()
     query = urlencode(options.pop("params", {}), doseq=True)
     options.pop("encoded", None)  # a URL is always sent as it was written
@@ -107,7 +109,9 @@ class HttpTransport:
         reply = await self._session.get(url, headers=headers, **self._options)
         if reply.ok and reply.headers.get("content-encoding", "identity") != "identity":
             reply.close()
-            raise UnsupportedError(f"{self._store.url(key)}: the server compresses it, so it has no byte ranges")
+            raise UnsupportedError(
+                f"{self._store.url(key)}: the server compresses it, so it has no byte ranges"
+            )
         return Reply(reply.status, reply.headers, "", reply.content.read, reply.release)
 
 

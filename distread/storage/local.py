@@ -87,6 +87,8 @@ def _url(key: str) -> str:
 
 
 def _explain(error: Exception, url: str, pinned: bool) -> Exception:
+    if isinstance(error, OSError) and isinstance(error.filename, str):  # it may be a folder further down
+        url = _url(error.filename[1:])
     ours = explain(error, url, pinned)
     if isinstance(ours, TransientError) and isinstance(error, OSError):  # a disk's errors don't pass
         return StoreError(f"{url}: {error.strerror}")

@@ -128,7 +128,9 @@ def _azure(rest: str, options: Mapping[str, Any]) -> tuple[Location, str]:
     if host:
         if options.get("account_name", account) != account:
             raise ArgumentError(f"The URL names the account {account!r}, and storage_options names another.")
-        options = {"account_name": account, "account_host": host.replace(".dfs.", ".blob."), **options}
+        options = {"account_name": account, **options}
+        if not host.endswith(".core.windows.net"):  # the default, which a connection string may replace
+            options = {"account_host": host.replace(".dfs.", ".blob."), **options}
     location = Location("azure", "azure", f"az://{container}/", f"{container}/", options, container)
     return location, rest[found.end() :]
 

@@ -8,7 +8,7 @@ refuse goes to another client.
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import timedelta
@@ -29,6 +29,7 @@ from distread.storage.failures import (
     untrusted,
 )
 from distread.storage.identity import quoted
+from distread.storage.obstore_calls import tracked
 from distread.storage.store import Store
 from distread.storage.transport import (
     CHUNK_BYTES,
@@ -91,7 +92,9 @@ class ObstoreTransport:
         try:
             offset = at.last if self.ordered and at.last else None
             stream = stream or obstore.list(client, folder, offset=offset, chunk_size=_PAGE_KEYS)
-            listed: list[ObjectMeta] = await anext(stream, [])
+            listed: Sequence[ObjectMeta] = await tracked(stream.__anext__)
+        except StopAsyncIteration:
+            listed = []
         except (InvalidPathError, ValueError):
             stream = None
         except Exception as error:
@@ -116,7 +119,7 @@ class ObstoreTransport:
         client = self.client
         if not _ODD_KEY.search(folder):
             try:
-                level = await obstore.list_with_delimiter_async(client, folder)
+                level = await tracked(obstore.list_with_delimiter_async, client, folder)
             except InvalidPathError:
                 pass
             except Exception as error:
@@ -136,7 +139,7 @@ class ObstoreTransport:
         try:
             if length and (found := await self.suffix(key, length)):
                 return found
-            head = await obstore.get_async(client, key, options={"head": True})
+            head = await tracked(obstore.get_async, client, key, options={"head": True})
         except Exception as error:
             fail(await self.explain(error, client, key))
         if head.attributes.get("hdi_isfolder") == "true":  # Azure's folders are blobs
@@ -149,12 +152,12 @@ class ObstoreTransport:
     async def suffix(self, key: str, length: int) -> tuple[ObjectInfo, bytes] | None:
         """None where a suffix range doesn't work, as on an empty object."""
         try:
-            reply = await obstore.get_async(self.client, key, options={"range": {"suffix": length}})
+            reply = await tracked(obstore.get_async, self.client, key, options={"range": {"suffix": length}})
         except Exception as error:
             if re.search(r"status code: 416|source: (NotPartial|ParseContentRange)", str(error)):
                 return None
             raise
-        return _info(reply.meta), bytes(await reply.bytes_async())
+        return _info(reply.meta), bytes(await tracked(reply.bytes_async))
 
     async def read(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes, None]:
         key, left, client = info.key, end - start, self.client
@@ -170,7 +173,7 @@ class ObstoreTransport:
         if info.version:
             options["if_match"] = info.version
         try:
-            reply = await obstore.get_async(client, key, options=options)
+            reply = await tracked(obstore.get_async, client, key, options=options)
             meta = reply.meta  # some servers ignore If-Match
             if meta["size"] != info.size or (
                 info.version and quoted(meta["e_tag"]) not in (info.version, "")
@@ -181,7 +184,7 @@ class ObstoreTransport:
             stream = reply.stream(CHUNK_BYTES)
             yield b""
             while left > 0:  # asking the stream for its end would cost another trip to obstore's threads
-                chunk = await stream.__anext__()
+                chunk = await tracked(stream.__anext__)
                 left -= len(chunk)
                 if left < 0:
                     raise StoreError(f"{self.store.url(key)}: the store sent more bytes than were asked for")
@@ -190,8 +193,8 @@ class ObstoreTransport:
             fail(cut_short(self.store.url(key)))
         except Exception as error:
             fail(await self.explain(error, client, key, pinned=True))
-        finally:
-            reply = stream = None  # type: ignore[assignment]  # hangs up now, though a traceback may keep this frame
+        finally:  # hang up now, though a traceback may keep this frame
+            reply = stream = None  # type: ignore[assignment]
 
     async def other_client(self, key: str) -> Transport:
         raise UnsupportedError(

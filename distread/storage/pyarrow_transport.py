@@ -46,7 +46,10 @@ class PyarrowTransport(BlockingTransport):
 
     def explain(self, error: Exception, url: str, pinned: bool) -> Exception:
         text = str(error)  # Arrow gives an object store's refusal as a bare OSError
-        if any(sign in text for sign in ("ACCESS_DENIED", "INVALID_ACCESS_KEY", "SIGNATURE_DOES_NOT", "status 403")):
+        if any(
+            sign in text
+            for sign in ("ACCESS_DENIED", "INVALID_ACCESS_KEY", "SIGNATURE_DOES_NOT", "status 403")
+        ):
             return AccessDeniedError(f"{url}: access denied")
         if any(sign in text for sign in ("SLOW_DOWN", "THROTTLING", "SERVICE_UNAVAILABLE")):
             return TransientError(f"{url}: the store is throttling", throttled=True)

@@ -28,7 +28,9 @@ class Reply(NamedTuple):
 Get = Callable[[str, str, str], Awaitable[Reply]]  # takes the key, the Range header and the version, if known
 
 
-async def pinned_bytes(get: Get, info: ObjectInfo, start: int, end: int, url: str) -> AsyncGenerator[bytes, None]:
+async def pinned_bytes(
+    get: Get, info: ObjectInfo, start: int, end: int, url: str
+) -> AsyncGenerator[bytes, None]:
     """What `Transport.read` yields."""
     if start == end:
         yield b""
@@ -75,7 +77,9 @@ async def last_bytes(get: Get, key: str, length: int, url: str) -> tuple[ObjectI
     info = ObjectInfo(key, size, _version(reply), http_date(reply.headers.get("last-modified", "")))
     if at == size and len(data) == min(length, size):
         return info, bytes(data)
-    return info, b"".join([chunk async for chunk in pinned_bytes(get, info, max(0, size - length), size, url)])
+    return info, b"".join(
+        [chunk async for chunk in pinned_bytes(get, info, max(0, size - length), size, url)]
+    )
 
 
 def _extent(reply: Reply, url: str, pinned: bool) -> tuple[int, int | None]:
@@ -84,7 +88,9 @@ def _extent(reply: Reply, url: str, pinned: bool) -> tuple[int, int | None]:
         size = reply.headers.get("content-length")
         return 0, int(size) if size else None
     if reply.status not in (200, 206):
-        raise refusal(url, reply.status, reply.code, pinned=pinned, retry_after=reply.headers.get("retry-after", ""))
+        raise refusal(
+            url, reply.status, reply.code, pinned=pinned, retry_after=reply.headers.get("retry-after", "")
+        )
     found = re.fullmatch(r"bytes (\d+)--?\d+/(?:(\d+)|\*)", reply.headers.get("content-range", ""))
     if not found:
         raise StoreError(f"{url}: the reply has no valid Content-Range")

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 _WRONG_REGION = re.compile(
-    r"redirect without LOCATION|<Code>(PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraint)"
+    r"redirect without LOCATION|"
+    r"<Code>(PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraint)"
 )
 
 

@@ -20,7 +20,7 @@ _ROLE_SETTINGS = (
 
 
 async def sign_in(root: str, settings: S3Settings) -> tuple[Provider | None, str]:
-    """The provider (None if anonymous) and the transport's identity. Fails now if there are no credentials."""
+    """The provider (None if anonymous) and the transport's identity. Fails if there are no credentials."""
     place = settings.endpoint, root, settings.options.get("s3_additional_kwargs") or None
     if settings.anonymous:
         return None, digest(place)
@@ -55,6 +55,7 @@ class _Chain:
         from botocore.session import Session
 
         session = Session(profile=self._settings.options.get("profile"))
+        session.set_config_variable("region", self._settings.region)  # STS needs one
         self._credentials = session.get_credentials()
         if self._credentials is None:
             raise AccessDeniedError(
@@ -67,4 +68,9 @@ class _Chain:
 
 
 def _credential(key: str, secret: str, token: str | None, expires_at: object) -> Credential:
-    return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": expires_at}
+    return {
+        "access_key_id": key,
+        "secret_access_key": secret,
+        "token": token or None,
+        "expires_at": expires_at,
+    }

@@ -20,7 +20,8 @@ _KEY_NAMES = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 _CLIENT_KWARGS = {*_KEY_NAMES, "endpoint_url", "region_name", "verify", "use_ssl"}
 # Retries and the pool's size are the I/O service's to decide, on either client.
 _CONFIG_KWARGS = {
-    "region_name", "connect_timeout", "read_timeout", "signature_version", "s3", "retries", "max_pool_connections",
+    "region_name", "connect_timeout", "read_timeout", "signature_version", "s3",
+    "retries", "max_pool_connections",
 }  # fmt: skip
 
 

@@ -34,7 +34,9 @@ _POOL_CONNECTIONS = 4096  # opened as needed; the I/O service sets the real limi
 async def open_transport(store: Store) -> Transport:
     settings = await in_thread(s3_settings, store.location.source, store.location.options)
     # A user's session has a profile and credentials that we can't see.
-    provider, identity = (None, None) if "session" in settings.options else await sign_in(store.root, settings)
+    provider, identity = (
+        (None, None) if "session" in settings.options else await sign_in(store.root, settings)
+    )
     filesystem = await in_thread(_filesystem, settings, provider)
     client = await filesystem.set_session()
     transport = S3fsTransport(store, filesystem, client, identity)
@@ -62,6 +64,7 @@ def _filesystem(settings: S3Settings, provider: Provider | None) -> Any:
     options.pop("credential_provider", None)
     if "session" not in options:
         options["session"] = session = AioSession(profile=options.pop("profile", None))
+        session.set_config_variable("region", settings.region)
         if provider:
             session.register_component("credential_provider", _ProvidedCredentials(provider))
         loader = session.get_component("data_loader")  # it caches, so these are parsed off the loop
@@ -75,7 +78,9 @@ def _filesystem(settings: S3Settings, provider: Provider | None) -> Any:
         "retries": {"total_max_attempts": 1, "mode": "standard"},
         "max_pool_connections": _POOL_CONNECTIONS,
     }
-    return S3FileSystem(**options | {"asynchronous": True, "skip_instance_cache": True, "cache_regions": False})
+    return S3FileSystem(
+        **options | {"asynchronous": True, "skip_instance_cache": True, "cache_regions": False}
+    )
 
 
 class S3fsTransport:
@@ -83,7 +88,11 @@ class S3fsTransport:
         self.ordered = store.kind != "s3express"
         self._store, self._client, self._identity = store, client, identity
         self._sends_if_match = not getattr(filesystem, "local_expiry_check", False)
-        self._parameters = {"Bucket": store.location.source, **filesystem.s3_additional_kwargs, **filesystem.req_kw}
+        self._parameters = {
+            "Bucket": store.location.source,
+            **filesystem.s3_additional_kwargs,
+            **filesystem.req_kw,
+        }
 
     def identity(self) -> str | None:
         return self._identity
@@ -110,7 +119,9 @@ class S3fsTransport:
 
     async def read(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes, None]:
         try:
-            async with aclosing(pinned_bytes(self._get, info, start, end, self._store.url(info.key))) as chunks:
+            async with aclosing(
+                pinned_bytes(self._get, info, start, end, self._store.url(info.key))
+            ) as chunks:
                 async for chunk in chunks:
                     yield chunk
         except Exception as error:
@@ -131,7 +142,9 @@ class S3fsTransport:
         except Exception as error:
             fail(self._explain(error, folder))
         objects = [
-            ObjectInfo(entry["Key"], entry["Size"], quoted(entry.get("ETag")), entry["LastModified"].timestamp())
+            ObjectInfo(
+                entry["Key"], entry["Size"], quoted(entry.get("ETag")), entry["LastModified"].timestamp()
+            )
             for entry in reply.get("Contents", ())
             if not entry["Key"].endswith("/")
         ]
@@ -141,7 +154,9 @@ class S3fsTransport:
     async def _call(self, operation: str, method: str, **parameters: object) -> Any:
         # s3_additional_kwargs holds the parameters of all operations, writes among them.
         taken = self._client.meta.service_model.operation_model(operation).input_shape.members
-        given = {name: value for name, value in (self._parameters | parameters).items() if value and name in taken}
+        given = {
+            name: value for name, value in (self._parameters | parameters).items() if value and name in taken
+        }
         return await getattr(self._client, method)(**given)
 
     def _explain(self, error: Exception, key: str) -> Exception:
