@@ -1,1 +1,44 @@
-"""distread"""
+"""Read Parquet from object storage with one plan and one request budget."""
+
+from distread.errors import (
+    AccessDeniedError,
+    ArgumentError,
+    BadFileError,
+    DistreadError,
+    LimitError,
+    NotFoundError,
+    ObjectChangedError,
+    SchemaError,
+    StoreError,
+    UnsupportedError,
+)
+from distread.execution.stats import Stats, stats
+from distread.planning.plan import Plan
+from distread.scan import Scan, scan
+from distread.settings import configure
+from distread.storage.coalescing import coalescing_limits
+from distread.storage.prices import PRICES, Prices
+from distread.storage.profiles import Profile
+
+__all__ = [
+    "PRICES",
+    "AccessDeniedError",
+    "ArgumentError",
+    "BadFileError",
+    "DistreadError",
+    "LimitError",
+    "NotFoundError",
+    "ObjectChangedError",
+    "Plan",
+    "Prices",
+    "Profile",
+    "Scan",
+    "SchemaError",
+    "Stats",
+    "StoreError",
+    "UnsupportedError",
+    "coalescing_limits",
+    "configure",
+    "scan",
+    "stats",
+]

@@ -1,5 +1,8 @@
 """Every error that distread raises. Each takes only its message, so it survives a trip from a worker."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class DistreadError(Exception):
     """A read could not keep its promise. The message names the object and the cause."""
@@ -39,3 +42,12 @@ class SchemaError(DistreadError, ValueError):
 
 class LimitError(DistreadError):
     """A read is past a stated limit, or past a budget that the user set."""
+
+
+@contextmanager
+def naming(url: str) -> Iterator[None]:
+    """Code that sees only bytes says "it"; this puts the object's name in front."""
+    try:
+        yield
+    except DistreadError as error:
+        raise type(error)(f"{url}: {error}") from None

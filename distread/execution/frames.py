@@ -1,0 +1,48 @@
+"""To pandas, without the silent changes that pyarrow's conversion can make."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distread.parquet.arrow_types import is_list, nested_types, without_views
+
+
+def without_view_columns(table: pa.Table) -> pa.Table:
+    """pyarrow can't convert a string_view inside a list, and pandas can do little with one."""
+    types = [without_views(type_) for type_ in table.schema.types]
+    if types == table.schema.types:
+        return table
+    return table.cast(
+        pa.schema([f.with_type(t) for f, t in zip(table.schema, types, strict=True)], table.schema.metadata)
+    )
+
+
+def rounded_by_floats(values: Any) -> bool:
+    """Whether it has integers beside nulls, which NumPy holds as floats, that a float can't hold."""
+    type_ = values.type
+    if type_ in (pa.int64(), pa.uint64()):
+        bounds = pc.min_max(values).as_py().values() if values.null_count else ()
+        return any(bound is not None and abs(bound) > 2**53 for bound in bounds)
+    if not type_.num_fields or not any(inner in (pa.int64(), pa.uint64()) for inner in nested_types(type_)):
+        return False
+    if isinstance(values, pa.ChunkedArray):
+        return any(map(rounded_by_floats, values.chunks))
+    if pa.types.is_struct(type_):
+        return any(map(rounded_by_floats, values.flatten()))
+    return rounded_by_floats(values.flatten() if is_list(type_) else values.values)
+
+
+def to_pandas(table: pa.Table, **options: Any) -> Any:
+    """As `Table.to_pandas`, but a column that floats would round gets a dtype that holds it."""
+    import pandas as pd
+
+    table = without_view_columns(table)
+    frame = table.to_pandas(**options)
+    for name in table.column_names:
+        if name in frame.columns and frame[name].dtype in (float, object) and rounded_by_floats(table[name]):
+            exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+            frame[name] = table[name].to_pandas(types_mapper=lambda t: exact.get(t) or pd.ArrowDtype(t)).array  # noqa: B023
+    return frame

@@ -1,0 +1,135 @@
+"""Running a slice, wherever the engine put it: take its bytes from the nearest service, and read them."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from distread.execution.builds import indexed
+from distread.execution.fetching import read_local
+from distread.execution.reading import PieceReader
+from distread.execution.stats import SKIPPED
+from distread.parquet.arrow_types import nested_types
+from distread.planning.pieces import Piece
+from distread.planning.query import Pipeline
+from distread.planning.slices import loads
+from distread.runtime.host import host
+from distread.runtime.messages import Read, Want
+from distread.runtime.session import Counts
+
+_SMALL_BATCH, _GATHERED_BATCH = 1 << 20, 32 << 20
+
+
+class Port(Protocol):
+    """Calls a method of an I/O service."""
+
+    def __call__(self, method: str, *args: Any) -> Future[Any]: ...
+
+
+def local_port(method: str, *args: Any) -> Future[Any]:
+    return host().submit(getattr(host().service, method)(*args))
+
+
+def wants_of(pieces: Iterable[Piece]) -> list[Want]:
+    return [
+        Want(piece.file.store, piece.file.info, piece.ranges, "data", piece.number)
+        for piece in pieces
+        if piece.ranges and not piece.file.store.is_local
+    ]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all slices of a read share."""
+
+    read: Read
+    pipeline: Pipeline
+    build_tokens: tuple[str, ...] = ()
+
+    def reader(self, load_build: Sequence[Callable[[], pa.Table]], threads: bool = False) -> PieceReader:
+        sides = zip(self.build_tokens, self.pipeline.probes, load_build, strict=True)
+        return PieceReader(
+            self.pipeline, [indexed(*side, self.read.settings.idle_seconds) for side in sides], threads
+        )
+
+    def request(self, load: Sequence[Piece], port: Port) -> Future[list[pa.Buffer]] | None:
+        wants = wants_of(load)
+        return port("take", self.read, wants) if wants else None
+
+    def wait(self, taking: Future[list[pa.Buffer]] | None, counts: Counts) -> deque[pa.Buffer]:
+        started = perf_counter()
+        buffers = deque(taking.result() if taking else ())
+        counts["wait_s"] += perf_counter() - started
+        return buffers
+
+    def read_load(
+        self, load: Sequence[Piece], buffers: deque[pa.Buffer], reader: PieceReader, counts: Counts
+    ) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        started = perf_counter()
+        for piece in load:
+            data = None
+            if piece.ranges:
+                data = (
+                    read_local(piece.file, piece.ranges) if piece.file.store.is_local else buffers.popleft()
+                )
+            for batch in reader.read(piece, data):
+                counts["decode_s"] += perf_counter() - started
+                yield piece, batch
+                started = perf_counter()
+        counts["decode_s"] += perf_counter() - started
+        while reader.skipped:
+            counts[SKIPPED + reader.skipped.pop()] = 1
+
+    def run_slice(
+        self,
+        pieces: Sequence[Piece],
+        port: Port,
+        load_build: Sequence[Callable[[], pa.Table]],
+        assigned: bool,
+    ) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        """`assigned`: the service already knows of this slice."""
+        wants, waiting = wants_of(pieces), deque(loads(pieces))
+        if wants and not assigned and len(waiting) > 1:
+            port("assign", self.read, wants).result()
+        counts: Counts = defaultdict(float)
+        try:
+            taking = self.request(waiting[0], port) if waiting else None
+            reader = self.reader(load_build)
+            while waiting:
+                load, current = waiting.popleft(), taking
+                taking = self.request(waiting[0], port) if waiting else None
+                yield from self.read_load(load, self.wait(current, counts), reader, counts)
+        finally:
+            if waiting and wants:
+                port("withdraw", self.read.id, [want.number for want in wants])
+            if wants or any(name.startswith(SKIPPED) for name in counts):
+                port("record", self.read.id, dict(counts))
+
+
+def gather_small(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Join runs of tiny batches, which cost an engine as much each as large ones do."""
+    if not len(schema) or any(
+        pa.types.is_dictionary(t) for type_ in schema.types for t in nested_types(type_)
+    ):
+        yield from batches
+        return
+    run: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        own = batch.get_total_buffer_size()
+        if run and (own > _SMALL_BATCH or size > _GATHERED_BATCH):
+            yield pa.concat_batches(run) if len(run) > 1 else run[0]
+            run, size = [], 0
+        if own > _SMALL_BATCH:
+            yield batch
+        else:
+            run.append(batch)
+            size += own
+    if run:
+        yield pa.concat_batches(run) if len(run) > 1 else run[0]

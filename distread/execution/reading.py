@@ -1,0 +1,138 @@
+"""What a task does with a piece's bytes: decode, fit to the schema, filter, join, and name the columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distread.errors import BadFileError, SchemaError, naming
+from distread.join.table import BuildTable
+from distread.parquet.arrow_types import plain
+from distread.parquet.decoding import Batch, decode
+from distread.parquet.footer import Footer
+from distread.parquet.splicing import decode_parts
+from distread.planning.drift import conform
+from distread.planning.evaluation import column_at, evaluate
+from distread.planning.files import check_columns
+from distread.planning.partitions import disagreement, typed_value
+from distread.planning.pieces import Piece
+from distread.planning.predicate import And
+from distread.planning.query import Pipeline, Probe
+from distread.planning.source import FILE_PATH, ROW_NUMBER
+
+
+class PieceReader:
+    def __init__(self, pipeline: Pipeline, builds: Sequence[BuildTable] = (), threads: bool = False) -> None:
+        self._pipeline, self._builds, self._threads = pipeline, builds, threads
+        self._partial = {path[0] for path in pipeline.paths} - {
+            path[0] for path in pipeline.paths if not path[1:]
+        }
+        self.skipped: list[str] = []
+
+    def read(self, piece: Piece, data: pa.Buffer | None) -> Iterator[pa.RecordBatch]:
+        with naming(piece.file.url):
+            yield from self.finish(self._stored(piece, data), piece.filtering)
+
+    def finish(self, batches: Iterable[Batch], filtering: bool = True) -> Iterator[pa.RecordBatch]:
+        """Everything after decoding, for batches that already have the pipeline's fields."""
+        pipeline = self._pipeline
+        if filtering and pipeline.predicate.parts:
+            batches = _filtered(batches, pipeline.predicate, pipeline.filter_only)
+        for probe, build in zip(pipeline.probes, self._builds, strict=True):
+            batches = _joined(batches, probe, build)
+        if pipeline.residual.parts:
+            batches = _filtered(batches, pipeline.residual, frozenset())
+        for batch in batches:
+            if not batch.rows:
+                continue
+            if pipeline.outputs:
+                yield pa.RecordBatch.from_arrays(
+                    [column_at(batch, p) for p in pipeline.outputs], schema=pipeline.schema
+                )
+            else:
+                yield (
+                    pa.record_batch([pa.nulls(batch.rows)], [""])
+                    .select([])
+                    .replace_schema_metadata(pipeline.schema.metadata)
+                )
+
+    def _decoded(self, piece: Piece, data: pa.Buffer | None) -> Iterable[Batch]:
+        pipeline = self._pipeline
+        if piece.parts is not None:
+            assert piece.rows is not None
+            size = piece.size if piece.size_is_sure else None
+            return decode_parts(data, piece.parts, piece.rows, size, pipeline.int96_unit, self._threads)
+        try:
+            footer = Footer(data, piece.file.info.size, pipeline.int96_unit)
+        except BadFileError:
+            if not pipeline.skip_bad_files:
+                raise
+            self.skipped.append(piece.file.url)
+            return ()
+        check_columns(pipeline, footer)
+        return decode(
+            data, footer, footer.schema.project(pipeline.paths_for(piece.filtering)), None, self._threads
+        )
+
+    def _stored(self, piece: Piece, data: pa.Buffer | None) -> Iterator[Batch]:
+        pipeline, texts, done = self._pipeline, piece.file.texts, 0
+        for rows, stored in self._decoded(piece, data):
+            columns = {}
+            for name, field in pipeline.fields.items():
+                if not piece.filtering and name in pipeline.filter_only:
+                    continue
+                array = stored.get(name)
+                if name in texts:
+                    array = _partition_column(array, field, texts[name], rows)
+                elif name == ROW_NUMBER:
+                    array = _row_numbers(piece, done, rows)
+                elif name == FILE_PATH:
+                    array = pa.repeat(piece.file.path, rows)
+                elif array is None:
+                    array = pa.nulls(rows, field.type)
+                columns[name] = conform(
+                    array, field, pipeline.chosen_schema or name in texts, name in self._partial
+                )
+            done += rows
+            yield Batch(rows, columns)
+
+
+def _partition_column(stored: pa.Array | None, field: pa.Field, text: str | None, rows: int) -> pa.Array:
+    value = typed_value(field.name, text, field.type)
+    if stored is None:
+        return pa.repeat(value, rows)
+    values = plain(conform(stored, field, True))
+    if (values.null_count if text is None else pc.equal(values, value).true_count) != rows:
+        raise SchemaError(disagreement(field.name, text))
+    return stored
+
+
+def _row_numbers(piece: Piece, skip: int, count: int) -> pa.Array:
+    parts = []
+    for start, end in piece.rows or ((0, skip + count),):
+        parts.append(np.arange(start + skip, min(end, start + skip + count)))
+        skip, count = max(0, skip - (end - start)), count - len(parts[-1])
+    return pa.array(np.concatenate(parts), pa.int64())
+
+
+def _filtered(batches: Iterable[Batch], predicate: And, unused_after: frozenset[str]) -> Iterator[Batch]:
+    for batch in batches:
+        mask = evaluate(predicate, batch)
+        batch = Batch(
+            batch.rows, {name: array for name, array in batch.columns.items() if name not in unused_after}
+        )
+        if (kept := mask.true_count) == batch.rows:
+            yield batch
+        elif kept:
+            yield batch.take(pc.indices_nonzero(mask))
+
+
+def _joined(batches: Iterable[Batch], probe: Probe, build: BuildTable) -> Iterator[Batch]:
+    for batch in batches:
+        if batch.rows:
+            yield from build.probe(
+                batch, [column_at(batch, key) for key in probe.keys], probe.how, probe.payload
+            )

@@ -1,0 +1,196 @@
+"""One run of a scan, from the driver's side. Every engine starts here."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from time import monotonic
+
+import pyarrow as pa
+
+from distread.errors import LimitError
+from distread.execution import builds
+from distread.execution.builds import Build, InMemory
+from distread.execution.forecast import forecast
+from distread.execution.job import Job, Port, local_port, wants_of
+from distread.execution.planner import Layout, Planner
+from distread.execution.reading import PieceReader
+from distread.execution.spec import Spec, Topology, digest_steps
+from distread.execution.stats import SKIPPED, Stats, ledger
+from distread.execution.streaming import stream
+from distread.parquet.decoding import Batch
+from distread.planning import predicate as p
+from distread.planning.pieces import Piece
+from distread.planning.plan import Plan, format_usd
+from distread.planning.query import BuildSide, Compiler, Filter, Query, Select
+from distread.runtime.messages import Read
+
+
+def plan(
+    spec: Spec,
+    topology: Topology | None = None,
+    read: Read | None = None,
+    limit: int | None = None,
+    layout: Layout | None = None,
+) -> Plan:
+    """Reads footers and indexes, and no data."""
+    topology = topology or Topology()
+    read = read or spec.read(topology)
+    query = spec.compile(read)
+    planner = Planner(spec, query, replace(read, max_usd=None), topology, limit, layout)
+    pieces = [piece for window in planner.windows(may_probe=False) for piece in window]
+    sides = [plan(side_spec(side)) for side in query.builds if isinstance(side.join.build, Spec)]
+    return forecast(planner, pieces, sides, spec.dataset.source.describe(), bool(query.pruning.parts))
+
+
+def side_spec(side: BuildSide) -> Spec:
+    spec: Spec = side.join.build
+    return spec.then(Filter(side.predicate), Select(side.columns))
+
+
+class Record:
+    """What a scan keeps of its last run: enough to ask for its figures, and none of its data."""
+
+    def __init__(self, read_id: str) -> None:
+        self.read_ids = [read_id]
+        self.unmarked: Sequence[str] = ()
+        self.started_at = monotonic()
+        self.ended_at: float | None = None
+
+    def end(self) -> None:
+        self.ended_at = monotonic()
+
+    def stats(self) -> Stats:
+        seconds = (self.ended_at or monotonic()) - self.started_at
+        return replace(ledger.total(self.read_ids), seconds=seconds, unmarked_files=tuple(self.unmarked))
+
+
+class Run:
+    def __init__(
+        self,
+        spec: Spec,
+        topology: Topology | None = None,
+        limit: int | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        self._spec, self._limit, self._layout = spec, limit, layout
+        self.topology = topology or Topology()
+        self._read = spec.read(self.topology, spec.dataset.start_run())
+        self.record = Record(self._read.id)
+        self.builds: list[Build] = []
+        self._planner: Planner | None = None
+
+    @property
+    def planner(self) -> Planner:
+        if self._planner is None:
+            spec, read = self._spec, self._read
+            query = spec.compile(replace(read, max_usd=None))
+            self.record.unmarked = spec.discover().catalog.listing.unmarked
+            self._check_budget(query, before_builds=True)
+            self.builds = [self._build(side) for side in query.builds]
+            sides = zip(query.pipeline.probes, self.builds, strict=True)
+            hints = [
+                hint
+                for probe, build in sides
+                for hint in builds.key_hints(query.pipeline, probe, build.table)
+            ]
+            query = query._replace(pruning=p.all_of([query.pruning, *hints]))
+            self._check_budget(query, before_builds=False)
+            self._planner = Planner(spec, query, self._read, self.topology, self._limit, self._layout)
+        return self._planner
+
+    def _check_budget(self, query: Query, before_builds: bool) -> None:
+        """A join's keys may prune most of the probe side, so that side is priced once they are known."""
+        read = self._read
+        if read.max_usd is None or (before_builds and not query.builds):
+            return
+        what = self._spec.dataset.source.describe()
+        if before_builds:
+            usd = sum(plan(side_spec(side)).usd for side in query.builds if isinstance(side.join.build, Spec))
+        else:
+            spent = ledger.total(self.record.read_ids[1:]).usd if query.builds else 0.0
+            planner = Planner(
+                self._spec, query, replace(read, max_usd=None), self.topology, self._limit, self._layout
+            )
+            pieces = [piece for window in planner.windows(may_probe=False) for piece in window]
+            usd = spent + forecast(planner, pieces, [], what, False).usd
+            self._read = replace(read, max_usd=read.max_usd - spent)
+        if usd > read.max_usd * (1 + 1e-9):
+            raise LimitError(
+                f"reading {what} would cost {format_usd(usd)}, which is over max_usd={read.max_usd:g}. "
+                "Try goal='cost', fewer columns or a filter; scan.plan() shows the options"
+            )
+
+    def _build(self, side: BuildSide) -> Build:
+        build, limit, idle_s = side.join.build, side.join.max_build_bytes, self._read.settings.idle_seconds
+        if isinstance(build, InMemory):
+            token = f"{build.fingerprint()}-{digest_steps([Filter(side.predicate), Select(side.columns)])}"
+            table = builds.tables.get(token, lambda: select_from(build.table, side), idle_s)
+            what = "a table in memory"
+        else:
+            spec = side_spec(side)
+            token = spec.fingerprint() + ("" if self._read.settings.cache else self._read.id)
+            run = Run(spec)
+            what = spec.dataset.source.describe()
+            try:
+                table = builds.tables.get(token, lambda: run.collect_build(limit, what), idle_s)
+            finally:
+                self.record.read_ids += run.record.read_ids
+        if table.nbytes > limit:
+            raise builds.too_large(what, table.nbytes, limit)
+        return Build(token, table)
+
+    def collect_build(self, limit: int, what: str) -> pa.Table:
+        pieces, pipeline = self.pieces(), self.planner.pipeline
+        certain = sum(piece.size for piece in pieces if piece.size_is_sure and not piece.filtering)
+        if certain > 2 * limit and pipeline.keeps_row_counts:
+            raise builds.too_large(what, certain, limit)
+        with closing(self.batches(iter([pieces]))) as batches:
+            return builds.collect(batches, pipeline.schema, limit, what, certain)
+
+    @property
+    def job(self) -> Job:
+        """Complete once the first pieces are planned."""
+        planner = self.planner
+        read = replace(planner.read, shared=self.topology.services > 1)
+        return Job(read, planner.pipeline, tuple(build.token for build in self.builds))
+
+    def windows(self) -> Iterator[list[Piece]]:
+        planner = self.planner
+        yield from planner.windows()
+        if skipped := [*planner.found.skipped, *planner.skipped]:
+            local_port("record", self._read.id, {SKIPPED + url: 1 for url in skipped}).result()
+
+    def pieces(self) -> list[Piece]:
+        return [piece for window in self.windows() for piece in window]
+
+    def assign(self, pieces: Sequence[Piece], port: Port, only_known: bool = False) -> None:
+        """Hand pieces to a service, with the bytes of those that planning has already fetched."""
+        known = {
+            piece.number: data for piece in pieces if (data := self.planner.known.pop(piece.number, None))
+        }
+        if wants := wants_of(piece for piece in pieces if piece.number in known or not only_known):
+            port("assign", self.job.read, wants, known).result()
+
+    def batches(self, windows: Iterator[list[Piece]] | None = None) -> Generator[pa.RecordBatch, None, None]:
+        """Run it in this process."""
+        try:
+            self.planner  # noqa: B018  (on the caller's thread, where Ctrl-C can reach it)
+            yield from stream(self, windows or self.windows(), eager=self._limit is None)
+        finally:
+            self.record.end()
+
+    def preload(self, port: Port, pieces: Sequence[Piece]) -> None:
+        self.assign(pieces, port)
+        port("warm", self.job.read, wants_of(pieces)).result()
+
+
+def select_from(table: pa.Table, side: BuildSide) -> pa.Table:
+    pipeline = (
+        Compiler(table.schema, "the build side")
+        .compile([Filter(side.predicate), Select(side.columns)])
+        .pipeline
+    )
+    batches = (Batch(b.num_rows, {name: b[name] for name in pipeline.fields}) for b in table.to_batches())
+    return pa.Table.from_batches(PieceReader(pipeline).finish(batches), pipeline.schema).combine_chunks()

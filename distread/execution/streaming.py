@@ -1,0 +1,168 @@
+"""Running a read in this process: decoders on threads, batches in order, and a bound on what waits unread."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, Full, Queue
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from distread.execution.builds import Build
+from distread.execution.job import Job, Port, local_port
+from distread.parquet.decoding import BATCH_BYTES
+from distread.planning.pieces import Piece
+from distread.planning.slices import loads
+from distread.ranges import total
+from distread.runtime.host import host
+from distread.runtime.session import Counts
+from distread.settings import usable_cpus
+
+_WINDOWS_AHEAD = 16
+_HANDOVER_BYTES = 8 << 20  # tiny batches cross between threads together
+_END = object()
+
+
+class Driver(Protocol):
+    builds: list[Build]
+
+    @property
+    def job(self) -> Job: ...
+
+    def assign(self, pieces: Sequence[Piece], port: Port) -> None: ...
+
+
+class _Producer:
+    """Runs a generator on a thread, a few items ahead of whoever reads it."""
+
+    alive: weakref.WeakSet[_Producer] = weakref.WeakSet()
+
+    def __init__(self, items: Iterator[Any], ahead: int) -> None:
+        self.queue: Queue[Any] = Queue(ahead)
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, args=(items,), name="distread-decode", daemon=True)
+        self.alive.add(self)
+        self._thread.start()
+
+    def _run(self, items: Iterator[Any]) -> None:
+        try:
+            for item in items:
+                self._put(item)
+                if self._stopped:
+                    return
+            self._put(_END)
+        except BaseException as error:
+            self._put(error)
+
+    def _put(self, item: object) -> None:
+        while not self._stopped:
+            with suppress(Full):
+                return self.queue.put(item, timeout=0.1)
+
+    def get(self, block: bool = True) -> Any:
+        item = self.queue.get(block)
+        if isinstance(item, BaseException):
+            raise item
+        return item
+
+    def stop(self, wait_s: float = 0.0) -> None:
+        self._stopped = True
+        if wait_s:
+            self._thread.join(wait_s)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside Arrow when the interpreter ends can abort the process."""
+    producers = list(_Producer.alive)
+    for wait_s in 0.0, 0.5:
+        for producer in producers:
+            producer.stop(wait_s)
+
+
+def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Iterator[pa.RecordBatch]:
+    """`eager`: all of it is likely to be wanted, so plan and fetch well ahead."""
+    cpus, closed = usable_cpus(), threading.Event()
+
+    def assigned() -> Iterator[list[Piece]]:
+        for pieces in windows:
+            if eager and not closed.is_set():
+                driver.assign(pieces, local_port)
+            if closed.is_set():  # perhaps while we assigned
+                local_port("withdraw", driver.job.read.id)
+                return
+            yield pieces
+
+    planning = _Producer(assigned(), _WINDOWS_AHEAD) if eager else None
+    waiting: deque[list[Piece]] = deque()
+    running: deque[tuple[_Producer, Future[Any] | None, int]] = deque()
+    memory = driver.job.read.settings.memory or host().service.default_memory
+    turns, planned, finished = threading.Semaphore(cpus), False, 0
+    try:
+        while running or waiting or not planned:
+            while not planned and len(waiting) < 2 * cpus and (planning or not (running or waiting)):
+                try:
+                    pieces = planning.get(not (running or waiting)) if planning else next(windows, _END)
+                except Empty:
+                    break
+                planned = pieces is _END
+                waiting += () if planned else loads(pieces, memory / 16)  # type: ignore[arg-type]
+            while waiting and len(running) < (2 * cpus + 2 if eager else min(2 * cpus, finished + 1)):
+                weight = sum(min(piece.size, 3 * BATCH_BYTES) + total(piece.ranges) for piece in waiting[0])
+                if running and weight + sum(held for _, _, held in running) > memory:
+                    break
+                load, job = waiting.popleft(), driver.job
+                if not eager:
+                    driver.assign(load, local_port)
+                taking = job.request(load, local_port)
+                threads = len(running) + len(waiting) + 1 < cpus  # too few loads to keep every core busy
+                running.append(
+                    (_Producer(_decode(driver, job, load, taking, turns, threads), 2), taking, weight)
+                )
+            if running:
+                while (batches := running[0][0].get()) is not _END:
+                    yield from batches
+                running.popleft()
+                finished += 1
+    finally:
+        closed.set()
+        for producer, taking, _ in running:
+            producer.stop()
+            if taking:
+                taking.cancel()
+        if planning:
+            planning.stop()
+        local_port("withdraw", driver.job.read.id)
+
+
+def _decode(
+    driver: Driver,
+    job: Job,
+    load: list[Piece],
+    taking: Future[Any] | None,
+    turns: threading.Semaphore,
+    threads: bool,
+) -> Iterator[list[pa.RecordBatch]]:
+    counts: Counts = defaultdict(float)
+    reader = job.reader([lambda table=build.table: table for build in driver.builds], threads)  # type: ignore[misc]
+    buffers = job.wait(taking, counts)
+    batches = job.read_load(load, buffers, reader, counts)
+    more = True
+    while more:
+        ready, size = [], 0
+        with turns:
+            more = False
+            for _, batch in batches:
+                ready.append(batch)
+                if (size := size + batch.get_total_buffer_size()) > _HANDOVER_BYTES:
+                    more = True
+                    break
+        if not more:
+            local_port("record", job.read.id, counts)
+        yield ready

@@ -1,0 +1,92 @@
+"""Walking Arrow types, and working around the kernels that pyarrow lacks for some."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_LARGE = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+def nested_types(type_: pa.DataType) -> Iterator[pa.DataType]:
+    """The type, and every type inside it."""
+    yield type_
+    inner = type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
+    for at in range(inner.num_fields):
+        yield from nested_types(inner.field(at).type)
+
+
+def with_children(type_: pa.DataType, change: Callable[[pa.Field], pa.Field]) -> pa.DataType:
+    if pa.types.is_struct(type_):
+        return pa.struct([change(field) for field in type_])
+    if pa.types.is_map(type_):
+        return pa.map_(change(type_.key_field), change(type_.item_field), type_.keys_sorted)
+    if pa.types.is_fixed_size_list(type_):
+        return pa.list_(change(type_.value_field), type_.list_size)
+    if pa.types.is_list(type_) or pa.types.is_large_list(type_):
+        return (pa.list_ if pa.types.is_list(type_) else pa.large_list)(change(type_.value_field))
+    return type_
+
+
+def without_views(type_: pa.DataType) -> pa.DataType:
+    """pyarrow can't filter, take or look up string_view and binary_view."""
+    return type_ if isinstance(type_, pa.BaseExtensionType) else _without_views(type_)
+
+
+@lru_cache(maxsize=4096)
+def _without_views(type_: pa.DataType) -> pa.DataType:
+    return _LARGE.get(type_) or with_children(type_, lambda field: field.with_type(without_views(field.type)))
+
+
+def plain(array: Any) -> Any:
+    """The same values, in a type that every kernel takes."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        array = array.cast(array.type.storage_type)
+    if pa.types.is_dictionary(array.type):
+        array = array.cast(array.type.value_type)
+    return cast(array, pa.float32() if pa.types.is_float16(array.type) else without_views(array.type))
+
+
+def plain_type(type_: pa.DataType) -> pa.DataType:
+    type_ = type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
+    type_ = type_.value_type if pa.types.is_dictionary(type_) else type_
+    return pa.float32() if pa.types.is_float16(type_) else without_views(type_)
+
+
+def cast(array: Any, type_: pa.DataType) -> Any:
+    return array if array.type == type_ else array.cast(type_)
+
+
+def take(array: pa.Array, indices: pa.Array) -> pa.Array:
+    """`Array.take` for every type. The caller vouches for the indices."""
+    return cast(pc.take(cast(array, without_views(array.type)), indices, boundscheck=False), array.type)
+
+
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def is_text(type_: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_string(type_) or pa.types.is_large_string(type_) or pa.types.is_string_view(type_)
+    )
+
+
+def is_binary(type_: pa.DataType) -> bool:
+    kinds = (
+        pa.types.is_binary,
+        pa.types.is_large_binary,
+        pa.types.is_binary_view,
+        pa.types.is_fixed_size_binary,
+    )
+    return any(check(type_) for check in kinds)
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_list(type_) or pa.types.is_large_list(type_) or pa.types.is_fixed_size_list(type_)
+    )

@@ -1,0 +1,138 @@
+"""Reading a footer, and writing a small one for the chunks that a task will hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from distread.errors import BadFileError, LimitError, UnsupportedError
+from distread.parquet import thrift
+from distread.parquet.reader import MAX_FOOTER_BYTES
+from distread.parquet.schema import FileSchema, file_schema
+from distread.ranges import Range
+
+_WIDTHS = {thrift.BOOLEAN: 1, thrift.INT32: 4, thrift.FLOAT: 4, thrift.BYTE_ARRAY: 4}
+_ENCRYPTED = "it is encrypted, and distread can't decrypt Parquet; read it with pyarrow and its keys"
+
+
+def footer_length(tail: Any, file_size: int) -> int:
+    """How many of the file's last bytes the footer takes, its length and magic included."""
+    last = bytes(memoryview(tail)[-8:])
+    if last[4:] == b"PARE":
+        raise UnsupportedError(_ENCRYPTED)
+    if last[4:] != b"PAR1" or file_size < 12:
+        raise BadFileError("it is not a Parquet file, or it is cut short: it doesn't end with PAR1")
+    length = int.from_bytes(last[:4], "little") + 8
+    if length + 4 > file_size:
+        raise BadFileError(f"it is damaged: its footer claims {length:,} of the file's {file_size:,} bytes")
+    if length > MAX_FOOTER_BYTES:
+        raise LimitError(f"its footer of {length:,} bytes is past the limit of {MAX_FOOTER_BYTES >> 20} MiB")
+    return length
+
+
+class Footer:
+    """`tail` is the end of the file, and holds at least the whole footer."""
+
+    def __init__(self, tail: Any, file_size: int, int96_unit: str = "ns") -> None:
+        self.tail, self.file_size = tail, file_size
+        self.length = footer_length(tail, file_size)
+        summary, _ = thrift.Summary.read(self._encoded(), "footer")
+        if summary.num_rows is None or summary.num_rows < 0:
+            raise BadFileError("its footer is damaged (it has no row count)")
+        self.num_rows: int = summary.num_rows
+        self.schema: FileSchema = file_schema(thrift.Head.write(summary), int96_unit)
+        self.ordered_leaves: set[int] = set()  # those whose statistics follow their type's order
+
+    def _encoded(self) -> memoryview:
+        return memoryview(self.tail)[-self.length : -8]
+
+    def row_groups(self, with_statistics: bool = False) -> list[Any]:
+        """Parsed anew on each call: they take many times the footer's size."""
+        body, _ = (thrift.BodyWithStatistics if with_statistics else thrift.Body).read(
+            self._encoded(), "footer"
+        )
+        self.ordered_leaves = {leaf for leaf, order in enumerate(body.column_orders or ()) if order.by_type}
+        row_groups: list[Any] = body.row_groups or []
+        for group in row_groups:
+            if (
+                group.num_rows is None
+                or group.num_rows < 0
+                or len(group.columns or ()) != len(self.schema.leaves)
+            ):
+                raise BadFileError("its footer is damaged (a row group doesn't match the schema)")
+        return row_groups
+
+    def chunk_range(self, chunk: Any) -> Range:
+        meta = chunk.meta
+        if chunk.crypto:
+            raise UnsupportedError(_ENCRYPTED)
+        if chunk.file_path:
+            raise UnsupportedError("it is a summary whose rows are in other files; read their folder instead")
+        if meta is None or None in (
+            meta.data_offset,
+            meta.size,
+            meta.num_values,
+            meta.codec,
+            meta.uncompressed_size,
+        ):
+            raise BadFileError("its footer is damaged (a column chunk is incomplete)")
+        start = (
+            meta.dictionary_offset
+            if 0 < (meta.dictionary_offset or 0) < meta.data_offset
+            else meta.data_offset
+        )
+        return self.checked(start, meta.size)
+
+    def checked(self, start: int, size: int) -> Range:
+        if start < 0 or size <= 0 or start + size > self.file_size:
+            raise BadFileError(
+                f"it is damaged: its footer points at {size:,} bytes at {start:,}, outside the file"
+            )
+        return start, start + size
+
+
+def decoded_size(element: Any, meta: Any) -> tuple[int, bool]:
+    """About how many bytes a chunk takes in Arrow, and whether that is sure."""
+    values = max(0, meta.num_values)
+    if element.type == thrift.FIXED_LEN_BYTE_ARRAY:
+        return values * max(16, element.type_length or 0), True
+    size = values * _WIDTHS.get(element.type, 8)
+    if element.type != thrift.BYTE_ARRAY:
+        return size, True
+    if meta.sizes and meta.sizes.string_bytes is not None:
+        return size + max(0, meta.sizes.string_bytes), True
+    return size + max(meta.uncompressed_size, 8 * values), False  # a dictionary can hide any size
+
+
+class Placed(NamedTuple):
+    """A chunk, or chosen pages of it, at its place in a packed buffer."""
+
+    element: Any
+    meta: Any
+    where: slice
+
+
+def write_body(row_groups: Sequence[tuple[int, Sequence[Placed]]]) -> bytes:
+    """The rest of a footer, for `thrift.join_footer`: each row group's row count and chunks."""
+    groups = [
+        thrift.NewRowGroup(num_rows=rows, byte_size=0, columns=[_new_chunk(*chunk) for chunk in chunks])
+        for rows, chunks in row_groups
+    ]
+    return thrift.NewBody.write(
+        thrift.NewBody(num_rows=sum(rows for rows, _ in row_groups), row_groups=groups)
+    )
+
+
+def _new_chunk(element: Any, meta: Any, where: slice) -> Any:
+    # Decoders find a dictionary page by its header, so the first page of either kind is the "data" offset.
+    new = thrift.NewChunkMeta(
+        type=element.type,
+        encodings=[],
+        path=[],
+        codec=meta.codec,
+        num_values=meta.num_values,
+        uncompressed_size=meta.uncompressed_size,
+        size=where.stop - where.start,
+        data_offset=where.start,
+    )
+    return thrift.NewChunk(file_offset=0, meta=new)

@@ -1,0 +1,73 @@
+"""Decoding chosen pages. Columns break into pages at different rows, so each part is trimmed, then aligned."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from distread.parquet import thrift
+from distread.parquet.decoding import Batch, decode
+from distread.parquet.footer import Footer
+from distread.ranges import Ranges, clip, total
+
+_ROWS_WITHOUT_COLUMNS = 1 << 20  # per batch; constant columns may be added to it
+
+
+class Part(NamedTuple):
+    """Columns whose fetched pages cover the same rows: a footer for them, and which of those rows to keep."""
+
+    head: bytes
+    body: bytes
+    keep: Ranges | None
+
+
+def decode_parts(
+    data: pa.Buffer | None,
+    parts: Sequence[Part],
+    rows: Ranges,
+    size: int | None,
+    int96_unit: str,
+    threads: bool,
+) -> Iterator[Batch]:
+    if not parts:
+        count = total(rows)
+        return (
+            Batch(min(_ROWS_WITHOUT_COLUMNS, count - at), {}) for at in range(0, count, _ROWS_WITHOUT_COLUMNS)
+        )
+    streams = [_decode_part(data, part, size, int96_unit, threads) for part in parts]
+    return streams[0] if len(streams) == 1 else _side_by_side(streams)
+
+
+def _decode_part(
+    data: pa.Buffer, part: Part, size: int | None, int96_unit: str, threads: bool
+) -> Iterator[Batch]:
+    encoded = thrift.join_footer(part.head, part.body)
+    footer = Footer(encoded, len(data) + len(encoded) + 4, int96_unit)
+    needed = part.keep[-1][1] if part.keep else None
+    done = 0
+    for batch in decode(data, footer, footer.schema.everything, size, threads, needed):
+        if part.keep is None:
+            yield batch
+            continue
+        spans = [(start - done, end - done) for start, end in clip(part.keep, done, done + batch.rows)]
+        if len(spans) == 1:
+            yield batch.slice(*spans[0])
+        elif spans:
+            yield batch.take(pa.array(np.concatenate([np.arange(*span) for span in spans])))
+        done += batch.rows
+        if done >= part.keep[-1][1]:
+            return
+
+
+def _side_by_side(streams: list[Iterator[Batch]]) -> Iterator[Batch]:
+    heads = [next(stream, None) for stream in streams]
+    while batches := [head for head in heads if head]:
+        rows = min(batch.rows for batch in batches)
+        yield Batch(rows, {name: array[:rows] for batch in batches for name, array in batch.columns.items()})
+        heads = [
+            batch.slice(rows, batch.rows) if batch.rows > rows else next(stream, None)
+            for batch, stream in zip(batches, streams, strict=True)
+        ]

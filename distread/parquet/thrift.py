@@ -1,0 +1,166 @@
+"""The Thrift structures of the format that we read or write, on Apache Thrift's C codec.
+
+Only the fields that we use are declared. The codec skips the rest, which is most of a footer.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from thrift.protocol import fastbinary
+from thrift.protocol.TCompactProtocol import TCompactProtocolAccelerated
+from thrift.Thrift import TException, TType
+from thrift.transport.TTransport import TMemoryBuffer
+
+from distread.errors import BadFileError
+
+_MAX_LIST = 4_000_000
+Kind = tuple[int, Any]
+BOOL, I8, I32, I64 = (TType.BOOL, None), (TType.BYTE, None), (TType.I32, None), (TType.I64, None)
+BYTES = TType.STRING, "BINARY"
+
+# Physical types
+BOOLEAN, INT32, INT64, INT96, FLOAT, DOUBLE, BYTE_ARRAY, FIXED_LEN_BYTE_ARRAY = range(8)
+REQUIRED, OPTIONAL, REPEATED = range(3)
+
+
+class Struct:
+    """A structure's definition. Its values are plain objects, with None for each absent field."""
+
+    def __init__(self, **fields: tuple[int, Kind | Struct]) -> None:
+        self._class = type("Value", (), dict.fromkeys(fields))
+        spec: list[Any] = [None] * (max((number for number, _ in fields.values()), default=0) + 1)
+        for name, (number, kind) in fields.items():
+            code, arguments = kind.kind if isinstance(kind, Struct) else kind
+            spec[number] = number, code, name, arguments, None
+        self._arguments = [self._class, tuple(spec)]
+        self.kind: Kind = TType.STRUCT, self._arguments
+
+    def __call__(self, **values: Any) -> Any:
+        value = self._class()
+        value.__dict__ = values
+        return value
+
+    def read(self, data: Any, what: str) -> tuple[Any, int]:
+        """The value at the start of `data`, and its length."""
+        source, value = TMemoryBuffer(data), self._class()
+        protocol = TCompactProtocolAccelerated(source, len(data), min(len(data), _MAX_LIST), fallback=False)
+        try:
+            fastbinary.decode_compact(value, protocol, self._arguments)
+        except (TException, EOFError, OverflowError, TypeError, ValueError) as error:
+            raise BadFileError(f"its {what} is damaged ({str(error) or 'it ends early'})") from None
+        return value, source.cstringio_buf.tell()
+
+    def write(self, value: Any) -> bytes:
+        data: bytes = fastbinary.encode_compact(value, self._arguments)
+        return data
+
+
+def list_of(item: Kind | Struct) -> Kind:
+    return TType.LIST, (*(item.kind if isinstance(item, Struct) else item), False)
+
+
+Empty = Struct()
+_Clock = Struct(utc=(1, BOOL), unit=(2, Struct(millis=(1, Empty), micros=(2, Empty), nanos=(3, Empty))))
+LogicalType = Struct(
+    string=(1, Empty),
+    map=(2, Empty),
+    list=(3, Empty),
+    enum=(4, Empty),
+    decimal=(5, Struct(scale=(1, I32), precision=(2, I32))),
+    date=(6, Empty),
+    time=(7, _Clock),
+    timestamp=(8, _Clock),
+    integer=(10, Struct(bits=(1, I8), signed=(2, BOOL))),
+    null=(11, Empty),
+    json=(12, Empty),
+    bson=(13, Empty),
+    uuid=(14, Empty),
+    float16=(15, Empty),
+    variant=(16, Struct(version=(1, I8))),
+    geometry=(17, Struct(crs=(1, BYTES))),
+    geography=(18, Struct(crs=(1, BYTES), algorithm=(2, I32))),
+)
+SchemaElement = Struct(
+    type=(1, I32),
+    type_length=(2, I32),
+    repetition=(3, I32),
+    name=(4, BYTES),
+    num_children=(5, I32),
+    converted=(6, I32),
+    scale=(7, I32),
+    precision=(8, I32),
+    field_id=(9, I32),
+    logical=(10, LogicalType),
+)
+KeyValue = Struct(key=(1, BYTES), value=(2, BYTES))
+_HEAD: dict[str, Any] = {
+    "version": (1, I32),
+    "schema": (2, list_of(SchemaElement)),
+    "key_values": (5, list_of(KeyValue)),
+    "created_by": (6, BYTES),
+}
+Head = Struct(**_HEAD)  # the part of a footer that many files share
+Summary = Struct(**_HEAD, num_rows=(3, I64))
+
+Statistics = Struct(
+    legacy_max=(1, BYTES),
+    legacy_min=(2, BYTES),
+    null_count=(3, I64),
+    max=(5, BYTES),
+    min=(6, BYTES),
+    max_is_exact=(7, BOOL),
+)
+_CHUNK: dict[str, Any] = {
+    "codec": (4, I32),
+    "num_values": (5, I64),
+    "uncompressed_size": (6, I64),
+    "size": (7, I64),
+    "data_offset": (9, I64),
+}
+
+
+def _body(**more: Any) -> Struct:
+    sizes = Struct(string_bytes=(1, I64))
+    meta = Struct(**_CHUNK, dictionary_offset=(11, I64), sizes=(16, sizes), **more)
+    chunk = Struct(
+        file_path=(1, BYTES),
+        meta=(3, meta),
+        offset_index_at=(4, I64),
+        offset_index_size=(5, I32),
+        column_index_at=(6, I64),
+        column_index_size=(7, I32),
+        crypto=(8, Empty),
+    )
+    row_group = Struct(columns=(1, list_of(chunk)), byte_size=(2, I64), num_rows=(3, I64))
+    order = Struct(by_type=(1, Empty))
+    return Struct(row_groups=(4, list_of(row_group)), column_orders=(7, list_of(order)))
+
+
+Body = _body()
+BodyWithStatistics = _body(statistics=(12, Statistics), bloom_at=(14, I64), bloom_size=(15, I32))
+
+NewChunkMeta = Struct(type=(1, I32), encodings=(2, list_of(I32)), path=(3, list_of(BYTES)), **_CHUNK)
+NewChunk = Struct(file_offset=(2, I64), meta=(3, NewChunkMeta))
+NewRowGroup = Struct(columns=(1, list_of(NewChunk)), byte_size=(2, I64), num_rows=(3, I64))
+NewBody = Struct(num_rows=(3, I64), row_groups=(4, list_of(NewRowGroup)))
+
+OffsetIndex = Struct(pages=(1, list_of(Struct(offset=(1, I64), size=(2, I32), first_row=(3, I64)))))
+ColumnIndex = Struct(
+    null_pages=(1, list_of(BOOL)),
+    mins=(2, list_of(BYTES)),
+    maxes=(3, list_of(BYTES)),
+    null_counts=(5, list_of(I64)),
+)
+_FirstChoice = Struct(first=(1, Empty))
+BloomHeader = Struct(
+    size=(1, I32), algorithm=(2, _FirstChoice), hash=(3, _FirstChoice), codec=(4, _FirstChoice)
+)
+PageHeader = Struct(crc=(4, I32))
+
+
+def join_footer(head: bytes, body: bytes) -> bytes:
+    """One footer, with its length and magic, from a written `Head` and a written `NewBody`."""
+    # Drop the head's stop byte, and spell the body's first field (3, an i64) with its whole number.
+    footer = head[:-1] + b"\x06\x06" + body[1:]
+    return footer + len(footer).to_bytes(4, "little") + b"PAR1"

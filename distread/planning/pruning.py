@@ -1,0 +1,244 @@
+"""Narrowing one file to the rows that can match: by statistics, Bloom filters and the page index.
+
+A stage that needs bytes yields their ranges, and is sent them back to back. Each runs only where the
+bytes that it might save are worth the requests that it makes.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from distread.parquet import bloom
+from distread.parquet.footer import Footer
+from distread.parquet.page_index import Pages
+from distread.parquet.schema import Path
+from distread.parquet.statistics import ALL_NULL, Facts, bounds_are_sound, chunk_facts, domain_of
+from distread.planning import predicate as p
+from distread.planning.catalog import Catalog
+from distread.planning.pieces import Group
+from distread.planning.source import FILE_PATH, ROW_NUMBER, File
+from distread.ranges import Packing, Range, Ranges, intersect, merge, total
+
+STAGES = ("partitions", "statistics", "bloom", "pages", "late")
+Fetching = Generator[Ranges, Any, None]
+_MAX_BLOOM_VALUES = 1000
+_NARROW_BELOW = 0.8  # keeping more of a row group than this, it is quicker to decode it all
+
+
+def folder_facts(catalog: Catalog, file: File, path: Path) -> Facts | None:
+    name = path[0]
+    if name == FILE_PATH:
+        encoded = file.path.encode(errors="replace")
+        return Facts("bytes", encoded, encoded, nulls=False, nans=False)
+    if name == ROW_NUMBER:
+        return Facts()
+    return catalog.folder_facts(name, file.texts[name]) if name in file.texts else None
+
+
+class FilePruner:
+    def __init__(
+        self,
+        catalog: Catalog,
+        file: File,
+        footer: Footer,
+        predicate: p.And,
+        leaves: Sequence[int],
+        worth: float,
+    ) -> None:
+        """`leaves` are those that the read needs, and `worth` is the bytes that one request must save."""
+        self._footer, self._predicate, self.leaves, self._worth = footer, predicate, leaves, worth
+        self._exact = p.without_hints(predicate)
+        self.pruned: Counter[str] = Counter()
+        self.groups: list[Group] = []
+        self.all_rows = 0
+        self._fixed: dict[Path, Facts] = {}
+        self._columns: dict[Path, int] = {}
+        for path in p.columns_of(predicate):
+            leaf = footer.schema.leaf(path)
+            if facts := folder_facts(catalog, file, path):
+                self._fixed[path] = facts
+            elif leaf is None:
+                self._fixed[path] = Facts() if footer.schema.has(path[:1]) else ALL_NULL
+            else:
+                self._columns[path] = leaf
+        self._domains = {leaf: domain_of(footer.schema.leaves[leaf]) for leaf in self._columns.values()}
+
+    def facts(self, group: Group) -> dict[Path, Facts]:
+        found = {
+            path: chunk_facts(self._footer, leaf, self._domains[leaf], group.meta)
+            for path, leaf in self._columns.items()
+        }
+        return self._fixed | found
+
+    def start(self, use_statistics: bool) -> None:
+        unknown = self._fixed | dict.fromkeys(self._columns, Facts())
+        for index, meta in enumerate(self._footer.row_groups(with_statistics=bool(self._columns))):
+            group = Group(index, meta, self.all_rows)
+            self.all_rows += meta.num_rows
+            if not meta.num_rows:
+                continue
+            for leaf in self.leaves:
+                self._footer.chunk_range(meta.columns[leaf])
+            facts = self.facts(group) if use_statistics else unknown
+            self.pruned["row_groups"] += 1
+            self.pruned["no_statistics"] += any(
+                facts[c].low is None and facts[c].values for c in self._columns
+            )
+            if _outcomes(self._predicate, facts) & p.TRUE:
+                group.filtering = _outcomes(self._exact, facts) != p.TRUE
+                self.groups.append(group)
+            else:
+                self.pruned["statistics"] += 1
+
+    def stored_size(self, group: Group, leaves: Sequence[int] | None = None) -> float:
+        size: int = sum(
+            [group.meta.columns[leaf].meta.size for leaf in (self.leaves if leaves is None else leaves)]
+        )
+        return size * total(group.kept) / group.meta.num_rows  # type: ignore[no-any-return]
+
+    def pays(self, ranges: Ranges, groups: Sequence[Group]) -> bool:
+        if not ranges or ranges[0][0] >= self._footer.file_size - len(self._footer.tail):
+            return bool(ranges)
+        return sum(map(self.stored_size, groups)) > 2 * (self._worth + total(ranges))
+
+    def by_bloom_filters(self) -> Fetching:
+        lookups = [lookup for group in self.groups for lookup in self._bloom_lookups(group)]
+        chunks = {meta.bloom_at: meta for _, _, meta, _ in lookups}
+        room = {at: min(bloom.HEADER_BYTES, self._footer.file_size - at) for at in chunks}
+        spans = {at: self._footer.checked(at, meta.bloom_size or room[at]) for at, meta in chunks.items()}
+        if not self.pays(merge(spans.values()), self.groups):
+            return
+        if unsized := [at for at, meta in chunks.items() if not meta.bloom_size]:
+            view = yield from _fetch([spans[at] for at in unsized])
+            spans |= {at: self._footer.checked(at, bloom.filter_length(view(spans[at]))) for at in unsized}
+            if not self.pays(merge(spans.values()), self.groups):
+                return
+        view = yield from _fetch(list(spans.values()))
+        absent: dict[int, set[int]] = {}
+        for group, test, meta, values in lookups:
+            if not bloom.may_contain_any(view(spans[meta.bloom_at]), values):
+                absent.setdefault(group.index, set()).add(id(test))
+        before = len(self.groups)
+        self.groups = [
+            g
+            for g in self.groups
+            if _outcomes(self._predicate, self.facts(g), absent.get(g.index, ())) & p.TRUE
+        ]
+        self.pruned["bloom"] += before - len(self.groups)
+
+    def _bloom_lookups(self, group: Group) -> list[tuple[Group, p.Test, Any, list[bytes]]]:
+        lookups = []
+        for test in p.leaves(self._predicate):
+            is_lookup = (isinstance(test, p.In) and not test.with_null) or getattr(test, "op", "") == "=="
+            if not (is_lookup and isinstance(test, p.In | p.Compare) and test.column in self._columns):
+                continue
+            leaf = self._columns[test.column]
+            meta, domain = group.meta.columns[leaf].meta, self._domains[leaf]
+            if not (meta and meta.bloom_at and domain and domain.kind == test.kind):
+                continue
+            values = test.values if isinstance(test, p.In) else (test.value,)
+            facts = chunk_facts(self._footer, leaf, domain, group.meta)
+            if facts.low is not None and facts.high is not None:
+                values = values[bisect_left(values, facts.low) : bisect_right(values, facts.high)]
+            stored = [
+                data for value in values[:_MAX_BLOOM_VALUES] if (data := domain.encode(value)) is not None
+            ]
+            if len(stored) == len(values) > 0:
+                lookups.append((group, test, meta, stored))
+        return lookups
+
+    def by_page_index(self) -> Fetching:
+        usable = {
+            path: leaf
+            for path, leaf in self._columns.items()
+            if (domain := self._domains[leaf]) and bounds_are_sound(self._footer, leaf, domain)
+        }
+        # Where every row may match and none need be filtered, no page can be ruled out.
+        groups = [g for g in self.groups if g.filtering or self._predicate != self._exact]
+        indexes = {
+            (group.index, path): self._footer.checked(chunk.column_index_at, chunk.column_index_size)
+            for group in groups
+            for path, leaf in usable.items()
+            if (chunk := group.meta.columns[leaf]).column_index_at and chunk.column_index_size
+        }
+        if not indexes:
+            return
+        places = self._offset_indexes(groups, {*self.leaves, *usable.values()})
+        if not self.pays(merge([*indexes.values(), *places.values()]), groups):
+            return
+        view = yield from _fetch([*indexes.values(), *places.values()])
+        for group in groups:
+            self._read_pages(group, list(usable.values()), places, view)
+            paged = {
+                path: (
+                    group.pages[leaf].row_edges,
+                    group.pages[leaf].facts(view(indexes[group.index, path]), domain),
+                )
+                for path, leaf in usable.items()
+                if (group.index, path) in indexes and leaf in group.pages and (domain := self._domains[leaf])
+            }
+            facts, rows = self.facts(group), []
+            for start, end in pairwise(sorted({edge for edges, _ in paged.values() for edge in edges})):
+                facts |= {
+                    path: known[bisect_right(edges, start) - 1] for path, (edges, known) in paged.items()
+                }
+                if _outcomes(self._predicate, facts) & p.TRUE:
+                    rows.append((start, end))
+            if paged and self.narrow(group, merge(rows), "pages") and rows:
+                self._read_pages(group, self.leaves, places, view)
+        self.groups = [group for group in self.groups if group.kept]
+
+    def narrow(self, group: Group, rows: Ranges, stage: str) -> bool:
+        rows = intersect(group.kept, rows)
+        if total(rows) > _NARROW_BELOW * total(group.kept):
+            return False
+        self.pruned[stage] += total(group.kept) - total(rows)
+        group.rows = rows
+        return True
+
+    def locate_pages(self) -> Fetching:
+        """Find the pages of row groups that something other than the page index has narrowed."""
+        groups = [group for group in self.groups if group.rows and not set(self.leaves) <= set(group.pages)]
+        places = self._offset_indexes(groups, set(self.leaves))
+        if self.pays(merge(places.values()), [Group(g.index, g.meta, g.first_row) for g in groups]):
+            view = yield from _fetch(list(places.values()))
+            for group in groups:
+                self._read_pages(group, self.leaves, places, view)
+
+    def _offset_indexes(self, groups: Sequence[Group], leaves: set[int]) -> dict[tuple[int, int], Range]:
+        return {
+            (group.index, leaf): self._footer.checked(chunk.offset_index_at, chunk.offset_index_size)
+            for group in groups
+            for leaf in leaves
+            if (chunk := group.meta.columns[leaf]).offset_index_at and chunk.offset_index_size
+        }
+
+    def _read_pages(
+        self,
+        group: Group,
+        leaves: Sequence[int],
+        places: dict[tuple[int, int], Range],
+        view: Callable[[Range], Any],
+    ) -> None:
+        for leaf in leaves:
+            if leaf not in group.pages and (group.index, leaf) in places:
+                chunk = self._footer.chunk_range(group.meta.columns[leaf])
+                group.pages[leaf] = Pages(view(places[group.index, leaf]), chunk, group.meta.num_rows)
+
+
+def _fetch(spans: list[Range]) -> Generator[Ranges, Any, Callable[[Range], Any]]:
+    packing = Packing(merge(spans))
+    data = memoryview((yield packing.ranges))
+    return lambda span: data[packing.locate(*span)]
+
+
+def _outcomes(predicate: p.Predicate, facts: dict[Path, Facts], absent: Any = ()) -> int:
+    def judge(test: p.Test) -> int:
+        possible = p.judge_by_facts(test, facts[test.column])
+        return possible & ~p.TRUE | p.FALSE if id(test) in absent else possible
+
+    return p.outcomes(predicate, judge)

@@ -1,0 +1,301 @@
+"""From what a user asked, step by step, to what each task does: the pipeline.
+
+Columns are referred to by path. The probe side's start with their own name, and a build side's with
+a name that no file can clash with. Selections and filters move to the scan that they concern.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from distread.errors import ArgumentError
+from distread.parquet.arrow_types import plain_type
+from distread.parquet.schema import Path, by_first_name
+from distread.parquet.statistics import ALL_NULL
+from distread.planning import predicate as p
+from distread.planning.binding import bind
+from distread.planning.catalog import Catalog, refuse_pickles
+from distread.planning.drift import widen
+from distread.planning.literals import kind_of
+from distread.planning.partitions import compare_as_meant
+from distread.planning.source import FILE_PATH, ROW_NUMBER, Source
+
+
+class Select(NamedTuple):
+    names: tuple[str, ...]
+
+
+class Filter(NamedTuple):
+    predicate: p.Predicate
+
+
+class Join(NamedTuple):
+    build: Any  # planning needs only its schema
+    left_on: tuple[str, ...]
+    right_on: tuple[str, ...]
+    how: str
+    suffixes: tuple[str, str]
+    max_build_bytes: int
+
+
+Step = Select | Filter | Join
+
+
+class Probe(NamedTuple):
+    """A join, as a task sees it."""
+
+    how: str
+    keys: tuple[Path, ...]
+    build_keys: tuple[str, ...]
+    key_types: tuple[pa.DataType, ...]
+    payload: dict[str, str]  # each column that it adds, and the build side's name for it
+
+
+class BuildSide(NamedTuple):
+    join: Join
+    columns: tuple[str, ...]
+    predicate: p.Predicate  # unbound, in the build side's own names
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    schema: pa.Schema
+    outputs: tuple[Path, ...]
+    fields: dict[str, pa.Field]  # the probe side's columns that are used, with only the used parts of structs
+    paths: tuple[Path, ...]  # those parts
+    filter_only: frozenset[str]
+    predicate: p.And
+    probes: tuple[Probe, ...] = ()
+    residual: p.And = p.ALWAYS  # applied after the joins
+    known_columns: frozenset[str] | None = None  # when all columns are wanted, any other is an error
+    chosen_schema: bool = False
+    skip_bad_files: bool = False
+    int96_unit: str = "ns"
+
+    def paths_for(self, filtering: bool) -> tuple[Path, ...]:
+        if filtering or not self.filter_only:
+            return self.paths
+        return tuple(path for path in self.paths if path[0] not in self.filter_only)
+
+    @property
+    def keeps_row_counts(self) -> bool:
+        """Whether the rows that pass the probe side's filter are exactly the rows that come out."""
+        return not self.probes
+
+
+class Query(NamedTuple):
+    pipeline: Pipeline
+    pruning: p.And  # the probe side's predicate with its hints
+    builds: tuple[BuildSide, ...]
+
+
+def compile_query(
+    source: Source, catalog: Catalog, steps: Sequence[Step], build_schemas: Sequence[pa.Schema], where: str
+) -> Query:
+    compiler = Compiler(catalog.schema, where, source.conventions.made_up, catalog)
+    query = compiler.compile(steps, build_schemas)
+    selected = any(isinstance(step, Select) for step in steps) or source.schema is not None
+    pipeline = replace(
+        query.pipeline,
+        known_columns=None if selected else frozenset(catalog.schema.names),
+        chosen_schema=source.schema is not None,
+        skip_bad_files=source.skip_bad_files,
+        int96_unit=source.int96_unit,
+    )
+    refuse_pickles(pipeline.fields)
+    return query._replace(pipeline=pipeline)
+
+
+class Compiler:
+    def __init__(
+        self, schema: pa.Schema, where: str, made_up: Mapping[str, str] = {}, catalog: Catalog | None = None
+    ) -> None:
+        self._metadata, self._where, self._catalog = schema.metadata, where, catalog
+        self._fields: dict[str, pa.Field] = {field.name: field for field in schema}
+        self._visible: dict[str, Path] = {name: (name,) for name in self._fields}
+        self._visible |= {name: (column,) for name, column in made_up.items()}
+        self._fields[FILE_PATH] = pa.field(FILE_PATH, pa.string())
+        self._fields[ROW_NUMBER] = pa.field(ROW_NUMBER, pa.int64())
+        self._filterable = dict(self._visible)  # a filter may use a column that is no longer selected
+        self._origins: dict[str, tuple[int, str]] = {}  # of build columns: which join, and their own name
+        self._conditions: list[p.Predicate] = []
+        self._joins: list[tuple[Join, Probe]] = []
+
+    def compile(self, steps: Sequence[Step], build_schemas: Sequence[pa.Schema] = ()) -> Query:
+        schemas = iter(build_schemas)
+        for step in steps:
+            if isinstance(step, Select):
+                self._select(step.names)
+            elif isinstance(step, Filter):
+                self._conditions += p.conjuncts(_with_columns(step.predicate, self._resolve_for_filter))
+            else:
+                self._join(step, next(schemas))
+        pruning, pushed, residual = self._place_conditions()
+        outputs = tuple(self._visible.values())
+        late = [*outputs, *p.columns_of(residual), *(key for _, probe in self._joins for key in probe.keys)]
+        predicate, used = p.without_hints(pruning), {path[0] for path in late}
+        paths = tuple(
+            path for path in dict.fromkeys(late + p.columns_of(predicate)) if path[0] not in self._origins
+        )
+        probes, builds = [], []
+        for at, (join, probe) in enumerate(self._joins):
+            payload = {name: own for name, (n, own) in self._origins.items() if n == at and name in used}
+            probes.append(probe._replace(payload=payload))
+            builds.append(
+                BuildSide(
+                    join, tuple(dict.fromkeys([*join.right_on, *payload.values()])), p.all_of(pushed[at])
+                )
+            )
+        schema = pa.schema(
+            [self._field_at(path).with_name(name) for name, path in self._visible.items()], self._metadata
+        )
+        fields = parts_of(self._fields, paths)
+        pipeline = Pipeline(
+            schema, outputs, fields, paths, frozenset(fields) - used, predicate, tuple(probes), residual
+        )
+        return Query(pipeline, pruning, tuple(builds))
+
+    def _place_conditions(self) -> tuple[p.And, list[list[p.Predicate]], p.And]:
+        probe_side: list[p.Predicate] = []
+        residual: list[p.Predicate] = []
+        pushed: list[list[p.Predicate]] = [[] for _ in self._joins]
+        for condition in self._conditions:
+            try:
+                bound = bind(p.rewrite(condition, self._as_meant), lambda path: self._field_at(path).type)
+            except ArgumentError as error:
+                if isinstance(condition, p.Hint):
+                    continue
+                raise ArgumentError(f"{error} (reading {self._where})") from None
+            sides = {self._origins.get(path[0], (-1,))[0] for path in p.columns_of(condition)}
+            if sides <= {-1}:
+                probe_side.append(bound)
+                continue
+            at = sides.pop()
+            inner = not sides and self._joins[at][0].how == "inner"
+            # Under a left join, dropping build rows makes null rows, which only some filters drop in turn.
+            if inner or (
+                not sides and not p.outcomes(bound, lambda test: p.judge_by_facts(test, ALL_NULL)) & p.TRUE
+            ):
+                pushed[at].append(
+                    _with_columns(condition, lambda path: (self._origins[path[0]][1], *path[1:]))
+                )
+            if not inner and not isinstance(condition, p.Hint):
+                residual.append(bound)
+        return p.all_of(probe_side), pushed, p.all_of(residual)
+
+    def _as_meant(self, leaf: p.Predicate) -> p.Predicate:
+        if self._catalog and isinstance(leaf, p.Test):
+            name, listing = leaf.column[0], self._catalog.listing
+            if name in listing.partition_texts:
+                return compare_as_meant(leaf, self._fields[name].type, listing.partition_texts[name])
+        return leaf
+
+    def _select(self, names: Sequence[str]) -> None:
+        paths = {name: self._resolve((name,), self._visible) for name in names}
+        # As in pyarrow, "a.b" comes out as "b", unless that would clash.
+        short = [name if name in self._visible else path[-1] for name, path in paths.items()]
+        clashing = (
+            {name for name in short if short.count(name) > 1} if len(set(short)) < len(short) else set()
+        )
+        self._visible = {
+            name if alias in clashing else alias: path
+            for alias, (name, path) in zip(short, paths.items(), strict=True)
+        }
+        self._filterable |= self._visible
+
+    def _resolve_for_filter(self, path: Path) -> Path:
+        return self._resolve(path, self._filterable)
+
+    def _resolve(self, path: Path, known: Mapping[str, Path]) -> Path:
+        name, *inner = path if path[0] in known else (*path[0].split("."), *path[1:])
+        try:
+            self._field_at(resolved := (*known[name], *inner))
+        except KeyError:
+            wanted = ".".join(path)
+            similar = difflib.get_close_matches(wanted, known, 1, 0.5)
+            names = ", ".join(map(repr, list(known)[:20])) + (", ..." if len(known) > 20 else "")
+            raise ArgumentError(
+                f"{self._where} has no column {wanted!r}{f'; did you mean {similar[0]!r}?' if similar else '.'} "
+                f"Its columns are {names}"
+            ) from None
+        return resolved
+
+    def _field_at(self, path: Path) -> pa.Field:
+        field = self._fields[path[0]]
+        for name in path[1:]:
+            if not pa.types.is_struct(field.type):
+                raise KeyError(name)
+            child = field.type.field(name)
+            field = child.with_nullable(child.nullable or field.nullable)
+        return field
+
+    def _join(self, join: Join, schema: pa.Schema) -> None:
+        keys = tuple(self._resolve((name,), self._visible) for name in join.left_on)
+        if missing := [name for name in join.right_on if name not in schema.names]:
+            raise ArgumentError(
+                f"the build side has no column {missing[0]!r}. Its columns are {schema.names[:20]}"
+            )
+        types = tuple(
+            _key_type(self._field_at(key), schema.field(name))
+            for key, name in zip(keys, join.right_on, strict=True)
+        )
+        merged = {right for left, right in zip(join.left_on, join.right_on, strict=True) if left == right}
+        added = [field for field in schema if field.name not in merged and join.how in ("inner", "left")]
+        clashes = {field.name for field in added} & set(self._visible)
+        columns = [
+            (name + join.suffixes[0] * (name in clashes), path) for name, path in self._visible.items()
+        ]
+        for field in added:
+            own = f"\0{len(self._joins)}.{field.name}"
+            self._origins[own] = len(self._joins), field.name
+            self._fields[own] = field.with_nullable(field.nullable or join.how == "left")
+            columns.append((field.name + join.suffixes[1] * (field.name in clashes), (own,)))
+        self._visible = dict(columns)
+        if len(self._visible) < len(columns):
+            raise ArgumentError(
+                f"suffixes={join.suffixes!r} leave two columns with one name among {sorted(clashes)}"
+            )
+        self._filterable |= self._visible
+        self._metadata = None  # pandas' notes describe one side only
+        self._joins.append((join, Probe(join.how, keys, join.right_on, types, {})))
+
+
+def _key_type(left: pa.Field, right: pa.Field) -> pa.DataType:
+    one, other = plain_type(left.type), plain_type(right.type)
+    if pa.types.is_integer(one) and pa.types.is_integer(other):
+        return pa.uint64() if pa.uint64() in (one, other) else pa.int64()
+    try:
+        common = widen(one, other)
+        if kind_of(common) or pa.types.is_null(common):
+            return common
+    except TypeError:
+        pass
+    raise ArgumentError(
+        f"can't join {left.name!r} ({left.type}) with {right.name!r} ({right.type}); cast one of them"
+    )
+
+
+def _with_columns(predicate: p.Predicate, change: Any) -> p.Predicate:
+    def move(leaf: p.Predicate) -> p.Predicate:
+        if isinstance(leaf, p.Opaque):
+            return replace(leaf, inputs=tuple((name, change(path)) for name, path in leaf.inputs))
+        return replace(leaf, column=change(leaf.column)) if isinstance(leaf, p.Test) else leaf
+
+    return p.rewrite(predicate, move)
+
+
+def parts_of(fields: Mapping[str, pa.Field], paths: Sequence[Path]) -> dict[str, pa.Field]:
+    """The fields that the paths start in, each with only the parts of its structs that they reach."""
+    return {
+        name: fields[name]
+        if () in rest
+        else fields[name].with_type(
+            pa.struct(parts_of({f.name: f for f in fields[name].type}, rest).values())
+        )
+        for name, rest in by_first_name(paths).items()
+    }

@@ -1,0 +1,31 @@
+"""What a few sampled footers suggest about files whose own are unread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from distread.errors import naming
+from distread.parquet.footer import Footer, decoded_size
+from distread.parquet.schema import Path
+
+
+class Sizing(NamedTuple):
+    needed_share: float  # of a file's bytes
+    expansion: float  # decoded bytes of the needed columns, per byte of file
+    footer: int  # a tail that would hold any of the sampled footers
+
+
+def measure_sample(sample: Mapping[Any, Footer], paths: tuple[Path, ...]) -> Sizing:
+    if not sample:
+        return Sizing(1.0, 3.0, 0)
+    (store, info), largest = max(sample.items(), key=lambda item: item[1].file_size)
+    leaves, needed, decoded = largest.schema.project(paths).leaves, 0, 0
+    with naming(store.url(info.key)):
+        for group in largest.row_groups() if leaves else ():
+            for leaf in leaves if group.num_rows else ():
+                start, end = largest.chunk_range(group.columns[leaf])
+                needed += end - start
+                decoded += decoded_size(largest.schema.leaves[leaf], group.columns[leaf].meta)[0]
+    longest = max(footer.length for footer in sample.values())
+    return Sizing(needed / info.size, decoded / info.size, min(longest * 5 // 4, 8 << 20))

@@ -1,0 +1,96 @@
+"""Runs the gate on an event loop, and keeps its lease fresh."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import resource
+import uuid
+from collections.abc import Callable, Iterable
+from time import monotonic
+
+from distread.errors import StoreError
+from distread.runtime.cluster import Alone, Cluster, ClusterGoneError
+from distread.runtime.coordinator import Report
+from distread.runtime.gate import Gate
+from distread.runtime.session import Session
+
+_HEAD_PATIENCE_S = 120.0
+_log = logging.getLogger("distread")
+
+
+class Admission:
+    def __init__(self, sessions: Callable[[], Iterable[Session]]) -> None:
+        self.cluster: Cluster = Alone()
+        self.gate: Gate[asyncio.Future[None]] = Gate(uuid.uuid4().hex)
+        self._sessions = sessions
+        self._syncing: asyncio.Task[None] | None = None
+        open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_sockets = open_files // 2 if open_files > 0 else 1 << 20
+
+    def join(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.gate.permits = 0  # they were another coordinator's
+
+    async def acquire(self, read: str, urgent: bool = False) -> None:
+        ticket = asyncio.get_running_loop().create_future()
+        self.gate.enqueue(read, ticket, urgent)
+        self._admit()
+        if self._syncing is None:
+            self._syncing = asyncio.create_task(self._keep_lease())
+        try:
+            await ticket
+        except asyncio.CancelledError:
+            if not ticket.cancelled() and ticket.exception() is None:
+                self.release(False)
+            raise
+
+    def release(self, succeeded: bool) -> None:
+        self.gate.finish(succeeded)
+        self._admit()
+
+    def _admit(self) -> None:
+        while self.gate.in_flight < self._max_sockets and (ticket := self.gate.admit(monotonic())):
+            if ticket.cancelled():
+                self.gate.finish(False)
+            else:
+                ticket.set_result(None)
+
+    def _report(self, busy: list[Session]) -> Report:
+        settings = [session.read.settings for session in busy]
+        return self.gate.report(monotonic())._replace(
+            cap=min((s.max_in_flight for s in settings if s.max_in_flight), default=None),
+            rate=min((s.max_per_second for s in settings if s.max_per_second), default=None),
+            spent={s.read.id: s.counts["usd"] for s in busy if s.read.max_usd is not None},
+        )
+
+    async def _keep_lease(self) -> None:
+        heard_at = monotonic()
+        while (due_at := self.gate.report_due_at()) is not None:
+            if due_at > monotonic():
+                await asyncio.sleep(min(due_at - monotonic(), self.gate.poll_s))
+                continue
+            sessions = {s.read.id: s for s in self._sessions() if s.requesting}
+            try:
+                asking = self.cluster.ask_head("sync", self._report(list(sessions.values())))
+                lease = await asyncio.wait_for(asking, _HEAD_PATIENCE_S / 4)
+            except ClusterGoneError:
+                self.join(Alone())
+            except Exception as error:  # whatever the engine raises for a lost coordinator
+                _log.debug("no answer from the coordinator: %r", error)
+                if monotonic() - heard_at > _HEAD_PATIENCE_S:
+                    self._give_up(error)
+                    break
+                await asyncio.sleep(0.05)
+            else:
+                heard_at = monotonic()
+                self.gate.renew(lease, heard_at)
+                for read, usd in lease.spent.items():
+                    sessions[read].spent_elsewhere = usd
+                self._admit()
+        self._syncing = None
+
+    def _give_up(self, cause: Exception) -> None:
+        for ticket in self.gate.clear():
+            if not ticket.cancelled():
+                ticket.set_exception(StoreError(f"distread's coordinator does not answer: {cause!r}"))

@@ -1,0 +1,88 @@
+"""One service's share of the budget, as a state machine: who may start a request now.
+
+Reads take turns, so a small one isn't starved by a large one. Tickets are opaque to it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import Generic, TypeVar
+
+from distread.runtime.coordinator import LEASE_S, Lease, Report
+
+Ticket = TypeVar("Ticket")
+
+
+class Gate(Generic[Ticket]):
+    def __init__(self, member: str) -> None:
+        self.member = member
+        self.in_flight = self.waiting = self.permits = 0
+        self.poll_s = 0.005
+        self._queues: dict[str, deque[Ticket]] = {}
+        self._starts = 0.0
+        self._expires_at = self._paused_until = self._reported_at = -math.inf
+        self._succeeded = self._throttled = self._reported_held = 0
+        self._retry_after_s = 0.0
+
+    def enqueue(self, read: str, ticket: Ticket, urgent: bool = False) -> None:
+        queue = self._queues.setdefault(read, deque())
+        (queue.appendleft if urgent else queue.append)(ticket)
+        self.waiting += 1
+
+    def admit(self, now: float) -> Ticket | None:
+        """The next ticket that may start, which then holds a permit until `finish`."""
+        may_start = self.in_flight < self.permits and self._starts >= 1
+        if not (self.waiting and may_start and self._paused_until <= now < self._expires_at):
+            return None
+        read = next(iter(self._queues))
+        queue = self._queues.pop(read)
+        ticket = queue.popleft()
+        if queue:
+            self._queues[read] = queue
+        self.waiting -= 1
+        self.in_flight += 1
+        self._starts -= 1
+        return ticket
+
+    def clear(self) -> list[Ticket]:
+        tickets = [ticket for queue in self._queues.values() for ticket in queue]
+        self._queues, self.waiting = {}, 0
+        return tickets
+
+    def finish(self, succeeded: bool) -> None:
+        self.in_flight -= 1
+        self._succeeded += succeeded
+
+    def refused(self, retry_after_s: float, now: float) -> None:
+        """The store throttled a request. Back off here at once; the next report tells the others."""
+        self.in_flight -= 1
+        self._throttled += 1
+        self.permits = min(self.permits, self.in_flight)
+        self._retry_after_s = max(self._retry_after_s, retry_after_s)
+        self._paused_until = max(self._paused_until, now + retry_after_s)
+
+    def report_due_at(self) -> float | None:
+        """When the coordinator should next hear from us; None if it has nothing of ours."""
+        if self._throttled or max(self.permits, self.in_flight) < self._reported_held:
+            return self._reported_at + (0.001 if self._throttled else self.poll_s)
+        if self.waiting:
+            return self._reported_at + (
+                self.poll_s if self.permits < 16 or self._starts < 1 else 2 * self.poll_s
+            )
+        return self._reported_at + 4 * self.poll_s if self.permits or self._reported_held else None
+
+    def report(self, now: float) -> Report:
+        if not self.in_flight + self.waiting or now >= self._expires_at:
+            self.permits = 0
+        self._reported_at, self._reported_held = now, max(self.permits, self.in_flight)
+        news = self._succeeded, self._throttled, self._retry_after_s
+        self._succeeded, self._throttled, self._retry_after_s = 0, 0, 0.0
+        return Report(self.member, self._reported_held, self.in_flight, self.waiting, None, None, *news)
+
+    def renew(self, lease: Lease, now: float) -> None:
+        self.permits = min(lease.permits, self.permits) if self._throttled else lease.permits
+        self._reported_held = max(self._reported_held, lease.permits)
+        self._starts, self.poll_s = lease.starts, lease.poll_s
+        self._expires_at = self._reported_at + LEASE_S
+        self._paused_until = max(self._paused_until, now + lease.pause_s)

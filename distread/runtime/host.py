@@ -1,0 +1,50 @@
+"""This process's one I/O service, on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from distread.runtime.service import Service
+
+T = TypeVar("T")
+
+
+class Host:
+    def __init__(self) -> None:
+        self.service = Service()
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, name="distread-io", daemon=True).start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+
+_lock = threading.Lock()
+_host: Host | None = None
+
+
+def host() -> Host:
+    global _host
+    with _lock:
+        _host = _host or Host()
+        return _host
+
+
+def _after_fork() -> None:
+    global _host, _lock
+    _host, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,68 @@
+"""What a service has seen of one store's speed. The clock is passed in."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import replace
+from statistics import median
+
+from distread.storage.profiles import Profile
+
+LARGE_BODY = 256 << 10  # a smaller body arrives with its headers, and says nothing about bandwidth
+_EPOCH_S = 0.25
+_REMEMBER_S = 60.0  # a slow link leads to small requests, which could never show that it recovered
+
+
+class Learner:
+    def __init__(self) -> None:
+        self.ttfb_s: float | None = None
+        self.flow_bytes_per_s: float | None = None  # one body's rate lately, however many flowed
+        self.throughput = 0.0  # all bodies' rate lately
+        self.revision = 0  # changes whenever a figure does
+        self._first_bytes: deque[float] = deque(maxlen=64)
+        self._replies = 0
+        self._flows = self._bytes = 0
+        self._changed_at = self._busy_s = self._flow_s = 0.0
+        self._measured_at = -math.inf
+
+    def replied(self, ttfb_s: float) -> None:
+        self._first_bytes.append(ttfb_s)
+        self._replies += 1
+        if self._replies % 8 == 0:
+            self.ttfb_s = median(self._first_bytes)
+            self.revision += self._replies % 64 == 8
+
+    def flowed(self, size: int, flows: int, now: float) -> None:
+        """`size` bytes of a large body arrived, or the number of such bodies changed by `flows`."""
+        if self._flows:
+            self._busy_s += now - self._changed_at
+            self._flow_s += (now - self._changed_at) * self._flows
+        self._changed_at = now
+        self._flows += flows
+        self._bytes += size
+        if size and self._busy_s >= _EPOCH_S and self._bytes >= self._flows * size:
+            self.throughput = self._bytes / self._busy_s
+            self.flow_bytes_per_s = self._bytes / self._flow_s
+            self._bytes, self._busy_s, self._flow_s = 0, 0.0, 0.0
+            self._measured_at = now
+            self.revision += 1
+
+    def discard_epoch(self) -> None:
+        """Our own CPU held things up, so the figures so far would blame the store."""
+        self._bytes, self._busy_s, self._flow_s = 0, 0.0, 0.0
+
+    def adjust(self, assumed: Profile, now: float) -> Profile:
+        """The assumed profile, with each figure replaced that proved far off. Noise changes no plan."""
+        profile = assumed
+        if self.ttfb_s and not 0.4 < self.ttfb_s / assumed.ttfb_s < 2.5:
+            profile = replace(profile, ttfb_s=self.ttfb_s)
+        if self.flow_bytes_per_s and now - self._measured_at < _REMEMBER_S:
+            ratio = self.flow_bytes_per_s / assumed.connection_bytes_per_s
+            crowded = self.throughput > 2 * self.flow_bytes_per_s
+            if ratio < 0.4 and crowded:  # bodies slow each other down: the link is full
+                if self.throughput < assumed.node_bytes_per_s / 4:
+                    profile = replace(profile, node_bytes_per_s=self.throughput)
+            elif not 0.4 < ratio < 2.5:
+                profile = replace(profile, connection_bytes_per_s=self.flow_bytes_per_s)
+        return profile

@@ -1,0 +1,37 @@
+"""What the driver and the tasks tell an I/O service."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from distread.ranges import Ranges
+from distread.settings import Settings
+from distread.storage.costs import CostModel, Tradeoff
+from distread.storage.store import Store
+from distread.storage.transport import ObjectInfo
+
+
+@dataclass(frozen=True)
+class Read:
+    """One run of one scan. It travels with every call, so a new service needs no history."""
+
+    id: str
+    scope: str  # the listing; bytes of unsure version or identity are shared no further than this
+    settings: Settings
+    model: CostModel
+    learn: bool = True  # False when the user fixed the profile
+    tradeoff: Tradeoff | None = None  # None while planning
+    size: int = 0  # the bytes that each service can expect to fetch
+    shared: bool = False  # other services may hold the same bytes
+    max_usd: float | None = None
+
+
+class Want(NamedTuple):
+    """Ranges of one version of one object. They are delivered back to back in one buffer."""
+
+    store: Store
+    info: ObjectInfo
+    ranges: Ranges
+    kind: str = "data"  # or "footer", or "index"
+    number: int = -1  # within its read, if it is ever assigned

@@ -1,0 +1,245 @@
+"""The I/O service. It knows bytes, not Parquet, and no engine; everything runs on one event loop.
+
+It reads ahead only in wants assigned to it, within a share of `memory`. A want that someone is
+waiting for always starts, evicting cache and then unclaimed read-ahead, so read-ahead can't deadlock.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from distread.ranges import Ranges, total
+from distread.runtime.admission import Admission
+from distread.runtime.cluster import Cluster
+from distread.runtime.directory import ObjectKey
+from distread.runtime.filling import Filler
+from distread.runtime.messages import Read, Want
+from distread.runtime.pool import Entry
+from distread.runtime.requests import persist, send
+from distread.runtime.session import Counts, Session
+from distread.settings import host_memory
+from distread.storage.profiles import Profile
+from distread.storage.store import Store
+from distread.storage.transport import ObjectInfo, Page, Transport
+
+T = TypeVar("T")
+_READ_AHEAD_SHARE = 0.25  # of memory; the rest stays cache through a scan of any size
+_LEAST_OPEN_SPAN = 160 << 20  # more than the link can carry soon would only delay the first bytes needed
+_DORMANT_S = 5.0
+_EXPIRED_S = 30.0
+_REMEMBERED_READS = 1000
+
+
+class Service:
+    def __init__(self) -> None:
+        self.default_memory = min(2 << 30, host_memory() // 8)
+        self._sessions: dict[str, Session] = {}
+        self._counts: OrderedDict[str, Counts] = OrderedDict()
+        self._forgotten: Counter[str] = Counter()
+        self._admission = Admission(self._sessions.values)
+        self._filler = Filler(self._admission, self._read_ahead)
+        self._pool = self._filler.pool
+        self._memory = self.default_memory
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._used_at = monotonic()
+
+    async def join(self, cluster: Cluster) -> None:
+        self._admission.join(cluster)
+
+    async def assign(self, read: Read, wants: Sequence[Want], known: Mapping[int, Any] | None = None) -> None:
+        """Fetch these ahead of their takers. `known` has the content of those that planning already read."""
+        session = await self._session(read, wants)
+        for want in wants:
+            if want.number in session.ahead:
+                continue
+            if known and want.number in known:
+                self._hold(session, want.number, self._filler.start(session, want, known[want.number]))
+            else:
+                session.queued[want.number] = want
+        self._read_ahead()
+
+    async def take(self, read: Read, wants: Sequence[Want]) -> list[pa.Buffer]:
+        """One buffer for each want, whether or not it was assigned here."""
+        session = await self._session(read, wants)
+        entries = []
+        for want in wants:
+            session.queued.pop(want.number, None)
+            entries.append(self._unhold(session, want.number) or self._filler.start(session, want))
+        self._make_room()
+        session.takers += 1
+        try:
+            return [await entry.result() for entry in entries]
+        except Exception:
+            session.dormant = True  # the read has failed, unless it comes back for more
+            raise
+        finally:
+            session.takers -= 1
+            session.used_at = monotonic()
+            for entry in entries:
+                self._unpin(session, entry)
+            self._pool.shrink(self._memory)
+            self._read_ahead()
+
+    async def warm(self, read: Read, wants: Sequence[Want]) -> None:
+        """Take each want and let it go, which leaves it in the cache."""
+        for want in wants:
+            await self.take(read, [want])
+
+    async def withdraw(self, read_id: str, numbers: Sequence[int] | None = None) -> None:
+        """Nobody will take these wants here, or any of the read's: stop fetching and let go of them."""
+        if session := self._sessions.get(read_id):
+            self._drop(session, numbers)
+            self._read_ahead()
+
+    async def lend(self, key: ObjectKey, ranges: Ranges) -> pa.Buffer | None:
+        self._used_at = monotonic()
+        return await self._filler.lend(key, ranges)
+
+    async def list_page(
+        self, read: Read, store: Store, folder: str, call: Callable[[Transport], Awaitable[Page]]
+    ) -> Page:
+        session = await self._session(read)
+        page = await self._request(session, store, folder, "list", call)
+        extra = page.requests - 1  # one call can be several pages, or none
+        session.counts["requests"] += extra
+        session.counts["list_requests"] += extra
+        session.counts["usd"] += read.model.prices.usd(lists=extra)
+        return page
+
+    async def find(self, read: Read, store: Store, key: str, length: int) -> tuple[ObjectInfo, bytes]:
+        """An object that wasn't listed, and its last bytes."""
+        session = await self._session(read)
+        info, tail = await self._request(session, store, key, "footer", lambda t: t.tail(key, length))
+        session.counts["bytes"] += len(tail)
+        session.counts["usd"] += read.model.prices.usd(size=len(tail))
+        if tail:
+            want = Want(store, info, ((info.size - len(tail), info.size),))
+            self._pool.unpin(self._filler.start(session, want, tail))
+            self._pool.shrink(self._memory)
+        return info, tail
+
+    async def transport(self, read: Read, store: Store) -> Transport:
+        """For its attributes only: requests go through the service."""
+        return await _connect(await self._session(read), store)
+
+    async def learned_profile(self, store: Store, assumed: Profile) -> Profile:
+        return self._filler.fetcher.learner(store).adjust(assumed, monotonic())
+
+    async def record(self, read_id: str, counts: Mapping[str, float]) -> None:
+        """Add what a task measured to the read's figures."""
+        totals = self._counts_of(read_id)
+        for name, value in counts.items():
+            totals[name] += value
+
+    async def counts(self) -> dict[str, dict[str, dict[str, float]]]:
+        """Figures by read, under this service's name. Reads too old to tell apart are under the empty name."""
+        everything: dict[str, Mapping[str, float]] = {"": self._forgotten, **self._counts}
+        return {self._admission.gate.member: {name: dict(counts) for name, counts in everything.items()}}
+
+    async def usage(self) -> dict[str, float]:
+        """What the service holds and does right now."""
+        busy = any(session.takers or session.requesting for session in self._sessions.values())
+        return {
+            "memory_bytes": self._pool.size,
+            "pinned_bytes": self._pool.pinned_size,
+            "in_flight": self._admission.gate.in_flight,
+            "idle_s": 0.0 if busy else monotonic() - self._used_at,
+        }
+
+    async def _request(
+        self, session: Session, store: Store, key: str, kind: str, call: Callable[[Transport], Awaitable[T]]
+    ) -> T:
+        def what() -> str:
+            return store.url(key)
+
+        async def attempt(is_retry: bool) -> T:
+            return await send(self._admission, session, kind, what, lambda: call(transport), urgent=is_retry)
+
+        transport = await _connect(session, store)
+        return await (call(transport) if store.is_local else persist(session, what, attempt))
+
+    async def _session(self, read: Read, wants: Sequence[Want] = ()) -> Session:
+        session = self._sessions.get(read.id)
+        if session is None:
+            session = self._sessions[read.id] = Session(read, self._counts_of(read.id))
+        elif read.tradeoff:
+            session.read = read
+        session.used_at = self._used_at = monotonic()
+        session.dormant = False
+        self._memory = read.settings.memory or self.default_memory
+        self._sweeper = self._sweeper or asyncio.get_running_loop().call_later(1.0, self._sweep)
+        for store in {want.store for want in wants}:
+            await _connect(session, store)
+        return session
+
+    def _counts_of(self, read_id: str) -> Counts:
+        if len(self._counts) > _REMEMBERED_READS and next(iter(self._counts)) not in self._sessions:
+            self._forgotten.update(self._counts.popitem(last=False)[1])
+        return self._counts.setdefault(read_id, defaultdict(float))
+
+    def _read_ahead(self) -> None:
+        active = [session for session in self._sessions.values() if session.queued and not session.dormant]
+        filler, gate = self._filler, self._admission.gate
+        for session in active:
+            fits = session.read.size <= self._memory * 0.9 and session.read.settings.cache
+            share = self._memory * (0.5 if fits else _READ_AHEAD_SHARE) / len(active)
+            while session.queued and filler.open_entries < 2 * gate.permits + 256:
+                want = next(iter(session.queued.values()))
+                size = total(want.ranges)
+                span = max(_LEAST_OPEN_SPAN, 0.25 * filler.fetcher.learner(want.store).throughput)
+                if session.ahead and (session.ahead_bytes + size > share or filler.open_span > span):
+                    break
+                if self._pool.pinned_size + size > self._memory:
+                    break
+                self._hold(session, session.queued.popitem(last=False)[0], filler.start(session, want))
+                self._pool.shrink(self._memory)
+
+    def _hold(self, session: Session, number: int, entry: Entry) -> None:
+        session.ahead[number] = entry
+        session.ahead_bytes += entry.packing.size
+
+    def _unhold(self, session: Session, number: int) -> Entry | None:
+        if entry := session.ahead.pop(number, None):
+            session.ahead_bytes -= entry.packing.size
+        return entry
+
+    def _unpin(self, session: Session, entry: Entry) -> None:
+        too_large = session.read.size > self._memory * 0.9
+        self._pool.unpin(entry, int(self._memory * (1 - _READ_AHEAD_SHARE)) if too_large else None)
+
+    def _make_room(self) -> None:
+        for session in sorted(self._sessions.values(), key=lambda session: session.used_at):
+            while not self._pool.shrink(self._memory) and session.ahead:
+                self._drop(session, [next(reversed(session.ahead))])
+
+    def _drop(self, session: Session, numbers: Sequence[int] | None) -> None:
+        for number in [*session.queued, *session.ahead] if numbers is None else numbers:
+            session.queued.pop(number, None)
+            if entry := self._unhold(session, number):
+                self._unpin(session, entry)
+
+    def _sweep(self) -> None:
+        """Engines don't always say that a read is over, so reads that nobody takes from fade out."""
+        now = monotonic()
+        for session in list(self._sessions.values()):
+            idle_s = 0.0 if session.takers else now - session.used_at
+            session.dormant |= idle_s > _DORMANT_S
+            if idle_s > _EXPIRED_S:
+                self._drop(session, list(session.ahead))
+            forgettable = idle_s > 20 * _EXPIRED_S if session.queued else idle_s > _DORMANT_S
+            if forgettable and not session.ahead and not session.requesting:
+                del self._sessions[session.read.id]
+        self._sweeper = asyncio.get_running_loop().call_later(1.0, self._sweep) if self._sessions else None
+
+
+async def _connect(session: Session, store: Store) -> Transport:
+    """Fetching credentials can fail for a moment too."""
+    return session.transports.get(store) or await persist(
+        session, lambda: store.root, lambda _: session.connect(store)
+    )

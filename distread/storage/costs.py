@@ -1,0 +1,132 @@
+"""The cost model: seconds and dollars for each way to coalesce a read, and the choice among them.
+
+The driver counts the requests and bytes of each option once. A service can then choose again, without
+the plan, when it learns that the store is not as assumed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from distread.ranges import Ranges
+from distread.storage.coalescing import MAX_REQUEST_BYTES, Limits, coalescing_limits
+from distread.storage.prices import Prices
+from distread.storage.profiles import Profile
+
+GOALS = ("speed", "balanced", "cost")
+BALANCED_SLACK = 1.1
+LIST_TTFBS = 2.6  # a page of a listing takes this many first-byte times, on average
+_TTFB_SIGMA = 0.6  # first-byte times are about log-normal
+_UNLIMITED = 1 << 50
+
+
+class Option(NamedTuple):
+    limits: Limits
+    requests: float
+    bytes: float
+
+
+@dataclass(frozen=True)
+class CostModel:
+    profile: Profile
+    prices: Prices
+    goal: str
+    cap: int
+    rate: float | None
+    cores: int
+    nodes: int
+
+    def slowest_ttfb(self, requests: float) -> float:
+        """How long a wave of requests waits for its last reply to begin."""
+        wave = max(1.0, min(requests, self.cap))
+        return self.profile.ttfb_s * math.exp(_TTFB_SIGMA * NormalDist().inv_cdf(wave / (wave + 1)))
+
+    def seconds(self, requests: float, size: float, decode_s: float = 0.0) -> float:
+        """One request's life, in which nothing else can happen, then the tightest bottleneck."""
+        if not requests:
+            return decode_s / self.cores
+        p = self.profile
+        body_s = size / requests / p.connection_bytes_per_s
+        mean_ttfb = p.ttfb_s * math.exp(_TTFB_SIGMA**2 / 2)
+        bottleneck = max(
+            max(0, requests - self.cap) * (mean_ttfb + body_s) / self.cap,
+            requests / self.rate if self.rate else 0,
+            size / p.node_bytes_per_s / self.nodes,
+            (requests * p.cpu_s_per_request + size * p.cpu_s_per_byte + decode_s) / self.cores,
+        )
+        return body_s + max(self.slowest_ttfb(requests), mean_ttfb + bottleneck)
+
+    def bytes_worth_a_request(self) -> float:
+        """How many bytes one more request must save to serve the goal."""
+        p = self.profile
+        per_request = max(p.cpu_s_per_request / self.cores, p.ttfb_s / self.cap, 1 / (self.rate or math.inf))
+        in_time = per_request / max(p.cpu_s_per_byte / self.cores, 1 / p.node_bytes_per_s / self.nodes)
+        usd_per_byte = self.prices.usd(size=1)
+        in_usd = self.prices.usd(reads=1) / usd_per_byte if usd_per_byte else math.inf
+        return {"speed": in_time, "balanced": min(in_time, in_usd), "cost": in_usd}[self.goal]
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """The options for one whole read."""
+
+    options: tuple[Option, ...]
+    decode_s: float
+    planning_s: float
+
+    def seconds(self, option: Option, model: CostModel) -> float:
+        return self.planning_s + model.seconds(option.requests, option.bytes, self.decode_s)
+
+    def choose(self, model: CostModel) -> Option:
+        seconds = {option: self.seconds(option, model) for option in self.options}
+        slack = {"speed": 1.0, "balanced": BALANCED_SLACK, "cost": math.inf}[model.goal]
+        slowest = min(seconds.values()) * slack
+        return min(
+            (option for option in self.options if seconds[option] <= slowest),
+            key=lambda o: (model.prices.usd(o.requests, size=o.bytes), seconds[o], o.bytes),
+        )
+
+
+def usual_limits(profile: Profile) -> Limits:
+    return coalescing_limits(profile.ttfb_s, profile.connection_bytes_per_s)
+
+
+def planning_limits(model: CostModel) -> Limits:
+    """For footers, indexes and probes, which are fetched before the read's options are known."""
+    gap, size = usual_limits(model.profile)
+    return Limits(int(min(gap, model.bytes_worth_a_request())), size)
+
+
+def candidate_limits(profile: Profile) -> list[Limits]:
+    gap, size = usual_limits(profile)
+    gaps = {0, *(gap >> shift for shift in (0, 1, 2, 4, 6, 8)), gap * 4, _UNLIMITED}
+    sizes = {*(max(1 << 20, size >> shift) for shift in range(4)), MAX_REQUEST_BYTES, _UNLIMITED}
+    return [Limits(gap, size) for gap in sorted(gaps) for size in sorted(sizes)]
+
+
+def count_options(wants: Sequence[Ranges], candidates: Sequence[Limits], scale: float = 1.0) -> list[Option]:
+    """What `coalesce` would send for each candidate. Ranges of different wants never merge."""
+    wants = [want for want in wants if want]
+    if not wants:
+        return [Option(limits, 0, 0) for limits in candidates]
+    starts, ends = np.array([item for want in wants for item in want], np.int64).T
+    holes = np.append(starts[1:] - ends[:-1], 0)
+    holes[np.cumsum([len(want) for want in wants]) - 1] = _UNLIMITED + 1
+    runs = {}
+    for gap in {limits.gap for limits in candidates}:
+        last = holes > gap
+        runs[gap] = ends[last] - starts[np.roll(last, 1)]
+    return [
+        Option(
+            limits,
+            int(-(-runs[limits.gap] // limits.request_size).sum()) * scale,
+            int(runs[limits.gap].sum()) * scale,
+        )
+        for limits in candidates
+    ]
