@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from distread.ranges import Ranges
 from distread.storage.coalescing import Limits
 from distread.storage.costs import CostModel
+
+# So that a script can rely on these keys, whichever stages ran.
+_ALWAYS_COUNTED = ("files", "partitions", "row_groups", "statistics", "bloom", "pages", "probes")
 
 
 class Estimate(NamedTuple):
@@ -20,7 +24,14 @@ class Estimate(NamedTuple):
     seconds: float
 
     def plus(self, other: Estimate) -> Estimate:
-        return Estimate(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type, operator]
+        return Estimate(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
+
+    def formatted(self) -> tuple[str, str, str, str]:
+        return f"{self.requests:,}", format_bytes(self.bytes), format_usd(self.usd), f"{self.seconds:.2f}"
+
+    def __str__(self) -> str:
+        _, size, usd, seconds = self.formatted()
+        return f"{counted(self.requests, 'request')}, {size}, {usd}, {seconds} s"
 
 
 class FileBytes(NamedTuple):
@@ -57,23 +68,25 @@ class Plan:
             "limits": self.limits._asdict(),
             "assumed": asdict(model),
             "alternatives": {name: estimate._asdict() for name, estimate in self.alternatives.items()},
-            "counts": dict(self.counts),
+            "curve": [estimate._asdict() for estimate in self.curve],
+            "counts": dict.fromkeys(_ALWAYS_COUNTED, 0) | dict(self.counts),
             "advice": list(self.advice),
         }
 
     def pruning(self) -> list[tuple[str, str]]:
         """Each stage, and what it left out."""
         count = self.counts
+        folders, unmarked = counted(count["folders_skipped"], "folder"), counted(count["unmarked"], "file")
         return [
             (
                 "listing",
-                f"{count['folders_skipped']:,} folders skipped, {count['unmarked']:,} files without a marker",
+                f"{folders} skipped" + (f", {unmarked} without a marker" if count["unmarked"] else ""),
             ),
-            ("partitions", f"{count['partitions']:,} of {count['files']:,} files"),
-            ("statistics", f"{count['statistics']:,} of {count['row_groups']:,} row groups"),
-            ("Bloom filters", f"{count['bloom']:,} row groups"),
-            ("page index", f"{count['pages']:,} rows"),
-            ("late materialisation", f"{count['probes']:,} files will be probed"),
+            ("partitions", f"{count['partitions']:,} of {counted(count['files'], 'file')}"),
+            ("statistics", f"{count['statistics']:,} of {counted(count['row_groups'], 'row group')}"),
+            ("Bloom filters", counted(count["bloom"], "row group")),
+            ("page index", counted(count["pages"], "row")),
+            ("late materialisation", f"{counted(count['probes'], 'file')} will be probed"),
         ]
 
     def assumptions(self) -> list[tuple[str, str]]:
@@ -82,8 +95,9 @@ class Plan:
             ("prices", f"{prices.name} ({prices.dated}), route {prices.route}"),
             (
                 "store",
-                f"{profile.ttfb_s * 1e3:.3g} ms to first byte, {profile.connection_bytes_per_s / 1e6:,.0f} MB/s a "
-                f"connection, {profile.node_bytes_per_s / 1e6:,.0f} MB/s a node",
+                f"{round(profile.ttfb_s * 1e3, 1):g} ms to first byte, "
+                f"{profile.connection_bytes_per_s / 1e6:,.0f} MB/s a connection, "
+                f"{profile.node_bytes_per_s / 1e6:,.0f} MB/s a node",
             ),
             (
                 "reader",
@@ -91,8 +105,11 @@ class Plan:
             ),
         ]
 
+    def title(self) -> str:
+        return f"Plan for {self.source}, goal {self.model.goal}"
+
     def headline(self) -> str:
-        text = f"{self.requests:,} requests, {format_bytes(self.bytes)}, {format_usd(self.usd)}, {self.seconds:.2f} s"
+        text = str(Estimate(self.requests, self.bytes, self.usd, self.seconds))
         if self.least != self.most:
             text += (
                 f" (the data decides: {self.least.requests:,} to {self.most.requests:,} requests, "
@@ -101,13 +118,19 @@ class Plan:
         return text
 
     def __repr__(self) -> str:
-        lines = [f"Plan for {self.source}, goal {self.model.goal}", f"  {self.headline()}", "Pruned"]
+        lines = [self.title(), f"  {self.headline()}", "Pruned"]
         lines += [f"  {name:22}{text}" for name, text in self.pruning()]
         lines += ["Assumed", *(f"  {name:22}{text}" for name, text in self.assumptions())]
         return "\n".join([*lines, *(f"Advice: {text}" for text in self.advice)])
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def format_bytes(size: float) -> str:
+    if size < 1e3:
+        return f"{size:.0f} B"
     unit, scale = next(
         ((u, s) for u, s in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if size >= s), ("kB", 1e3)
     )
@@ -115,7 +138,11 @@ def format_bytes(size: float) -> str:
 
 
 def format_usd(usd: float) -> str:
-    return f"${usd:,.2f}" if usd >= 1 or not usd else f"${usd:.7f}".rstrip("0")
+    """Cents, or three figures where a read costs less than that shows."""
+    if usd >= 1 or not usd:
+        return f"${usd:,.2f}"
+    rounded = Decimal(f"{usd:.3g}")
+    return f"${rounded:.2f}" if rounded == round(rounded, 2) else f"${rounded:f}"
 
 
 def advise(counts: Mapping[str, int], filtered: bool) -> tuple[str, ...]:
@@ -128,6 +155,7 @@ def advise(counts: Mapping[str, int], filtered: bool) -> tuple[str, ...]:
             "Compact them into files of 100 MB or more."
         )
     groups = counts["row_groups"]
+    filtered = filtered and not counts["partitions"] + counts["folders_skipped"]  # else the layout served it
     if filtered and groups and counts["no_statistics"] > groups / 2:
         advice.append(
             "The filter's columns have no statistics, so nothing can be skipped. Write them with statistics."
