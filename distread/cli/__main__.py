@@ -1,0 +1,3 @@
+from distread.cli import main
+
+main()

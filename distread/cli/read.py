@@ -1,0 +1,77 @@
+"""`distread read`."""
+
+from contextlib import nullcontext
+from typing import Annotated
+
+import pyarrow as pa
+from typer import Option
+
+from distread.cli import formats
+from distread.cli.cells import texts
+from distread.cli.destination import STDOUT, destination
+from distread.cli.options import ScanOptions, StoreOptions
+from distread.cli.progress import Tally, progress_bar
+from distread.cli.terminal import note, say_table
+from distread.planning.literals import kind_of
+from distread.planning.plan import counted
+
+_ROWS_SHOWN = 10
+_CELL_LENGTH = 60
+_FILES_NAMED = 5
+
+
+def read(
+    what: ScanOptions,
+    store: StoreOptions,
+    limit: Annotated[
+        int | None,
+        Option("--limit", "-n", min=0, help=f"The first rows only. Default: show {_ROWS_SHOWN}, write all."),
+    ] = None,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="Write here; - is standard output.")
+    ] = None,
+    format_: Annotated[
+        formats.Format | None, Option("--format", help="Default: by the file's suffix, or csv for -.")
+    ] = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="No progress bar, and no closing line.")] = False,
+) -> None:
+    """Show rows, or write them as Parquet, CSV or Arrow."""
+    scan = what.scan(store)
+    tally = Tally(scan)
+    if output is None and format_ is None:
+        with nullcontext() if quiet else progress_bar(tally, whole_scan=False):
+            table = scan.head(_ROWS_SHOWN if limit is None else limit)
+        tally.rows = table.num_rows
+        _show(table)
+    else:
+        output = STDOUT if output is None else output
+        format_ = format_ or ("csv" if output == STDOUT else formats.format_of(output))
+        with (
+            destination(output) as file,
+            nullcontext() if quiet or file.isatty() else progress_bar(tally, whole_scan=limit is None),
+        ):
+            rows = scan.to_batches() if limit is None else scan.head(limit).to_reader()
+            formats.write(format_, file, rows.schema, tally.count(rows))
+    stats = scan.stats
+    _note_left_out(stats.skipped_files, "that couldn't be read")
+    _note_left_out(stats.unmarked_files, "without the marker")
+    if not quiet:
+        note(f"{tally}, {stats.seconds:.2f} s")
+
+
+def _show(table: pa.Table) -> None:
+    columns = [[_cell(text) for chunk in column.chunks for text in texts(chunk)] for column in table.columns]
+    numeric = [at for at, field in enumerate(table.schema) if kind_of(field.type) in ("number", "float")]
+    say_table(table.column_names, zip(*columns, strict=True), numeric)
+
+
+def _cell(text: str | None) -> str:
+    if text is None:
+        return "NULL"
+    return text if len(text) <= _CELL_LENGTH else text[: _CELL_LENGTH - 3] + "..."
+
+
+def _note_left_out(urls: tuple[str, ...], why: str) -> None:
+    if urls:
+        names = ", ".join(urls[:_FILES_NAMED]) + (", ..." if urls[_FILES_NAMED:] else "")
+        note(f"Left out {counted(len(urls), 'file')} {why}: {names}")
