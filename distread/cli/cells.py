@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from distread.errors import UnsupportedError
 from distread.parquet.arrow_types import cast, is_binary, plain, plain_type, with_children
 
 
@@ -23,11 +24,16 @@ def flat(column: pa.Array) -> pa.Array:
 
 
 def texts(column: pa.Array) -> list[str | None]:
-    return list(flat(column).cast(pa.large_string()).to_pylist())
+    stored = flat(column).cast(pa.large_string()).cast(pa.large_binary())  # it may not be valid UTF-8
+    return [None if data is None else data.decode(errors="backslashreplace") for data in stored.to_pylist()]
 
 
 def _each(column: pa.Array, convert: Any) -> pa.Array:
-    return pa.array([None if v is None else convert(v) for v in column.to_pylist()], pa.large_string())
+    try:
+        values = column.to_pylist()
+    except (ValueError, OverflowError) as error:
+        raise UnsupportedError(f"a value of {column.type} can't be shown as text: {error}") from None
+    return pa.array([None if value is None else convert(value) for value in values], pa.large_string())
 
 
 def _with_times_as_text(type_: pa.DataType) -> pa.DataType:

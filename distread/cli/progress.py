@@ -24,7 +24,8 @@ class Tally:
             yield batch
 
     def __str__(self) -> str:
-        return f"{counted(self.rows, 'row')}; {describe_cost(self.scan.stats)}"
+        rows = counted(self.rows, "row")
+        return rows if self.scan.spec.is_local else f"{rows}; {describe_cost(self.scan.stats)}"
 
 
 @contextmanager

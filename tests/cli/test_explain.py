@@ -1,8 +1,6 @@
 import json
 import re
 
-import pytest
-
 from benchmarks.studies import pushdown
 from distread.cli.page import Bar, bars
 from distread.planning.plan import FileBytes, format_usd

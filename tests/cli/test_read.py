@@ -81,6 +81,13 @@ def test_csv_and_the_screen_take_any_type(cli, bucket):
     assert cli("read", url).out.splitlines()[-1].split() == ["NULL"] * 10
 
 
+def test_text_that_is_not_utf8_gives_no_traceback(cli, bucket):
+    text = pa.array([b"a\xff"]).view(pa.string())
+    url = bucket.write("t.parquet", {"text": text, "list": pa.ListArray.from_arrays([0, 1], text)})
+    assert r"a\xff" in cli("read", url, "-c", "text").out
+    assert "can't be shown" in cli("read", url, "-c", "list").failure()
+
+
 def test_a_failure_midway_leaves_the_old_file_and_no_other(cli, bucket, s3, tmp_path):
     url, _ = bucket.write_events(files=40, rows=10)
     s3.change(deny="part-00037")
