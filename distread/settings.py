@@ -31,11 +31,12 @@ class Settings:
 
 def parse_size(size: int | float | str) -> int:
     """Bytes, from a number or from text such as "256MiB" or "1.5 GB"."""
-    match = re.fullmatch(r"\s*([\d.]+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
-    if not match or float(match[1]) < 1e-9:
+    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    power = "kmgt".index(match[2]) + 1 if match and match[2] else 0
+    count = float(match[1]) * (1024 if match[3] else 1000) ** power if match else 0
+    if not 1 <= count < float("inf"):
         raise ArgumentError(f"{size!r} is not a positive size, such as 1000000 or '256MiB'")
-    power = "kmgt".index(match[2]) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return int(count)
 
 
 def _positive(value: Any) -> float:
@@ -50,6 +51,12 @@ def _count(value: Any) -> int:
     return int(value)
 
 
+def _folder(value: Any) -> str:
+    if not os.fspath(value):
+        raise ValueError("it must name a folder")
+    return os.fsdecode(value)
+
+
 def _flag(value: Any) -> bool:
     text = str(value).lower()
     if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -62,7 +69,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "max_per_second": _positive,
     "memory": parse_size,
     "cache": _flag,
-    "cache_dir": os.fspath,
+    "cache_dir": _folder,
     "cache_dir_size": parse_size,
     "idle_seconds": _positive,
 }

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Any
 
 from distread.runtime.host import host
 
@@ -60,9 +61,11 @@ class Ledger:
             for by_read in self._heard.values():
                 for read_id in by_read if read_ids is None else read_ids:
                     counts.update(by_read.get(read_id, {}))
-        figures = {f.name: type(f.default)(counts[f.name]) for f in fields(Stats) if f.name in counts}  # type: ignore[call-arg]
+        figures: dict[str, Any] = {
+            name: type(zero)(counts[name]) for name, zero in vars(Stats()).items() if name in counts
+        }
         skipped = sorted(name.removeprefix(SKIPPED) for name in counts if name.startswith(SKIPPED))
-        return Stats(**figures, skipped_files=tuple(skipped))  # type: ignore[arg-type]
+        return Stats(**figures, skipped_files=tuple(skipped))
 
 
 ledger = Ledger()

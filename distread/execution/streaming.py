@@ -1,8 +1,10 @@
-"""Running a read in this process: decoders on threads, batches in order, and a bound on what waits unread."""
+"""Running a read in this process: decoders on threads, batches in order, and a bound on what is unread."""
 
 from __future__ import annotations
 
 import atexit
+import os
+import sys
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -10,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, Full, Queue
+from time import monotonic
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -20,12 +23,14 @@ from distread.parquet.decoding import BATCH_BYTES
 from distread.planning.pieces import Piece
 from distread.planning.slices import loads
 from distread.ranges import total
+from distread.runtime.forking import check_same_process
 from distread.runtime.host import host
 from distread.runtime.session import Counts
 from distread.settings import usable_cpus
 
 _WINDOWS_AHEAD = 16
 _HANDOVER_BYTES = 8 << 20  # tiny batches cross between threads together
+_EXIT_PATIENCE_S = 5.0
 _END = object()
 
 
@@ -43,9 +48,11 @@ class _Producer:
 
     alive: weakref.WeakSet[_Producer] = weakref.WeakSet()
 
-    def __init__(self, items: Iterator[Any], ahead: int) -> None:
+    def __init__(self, items: Iterator[Any], ahead: int, awaits: Future[Any] | None = None) -> None:
+        self._awaits = awaits
         self.queue: Queue[Any] = Queue(ahead)
         self._stopped = False
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(items,), name="distread-decode", daemon=True)
         self.alive.add(self)
         self._thread.start()
@@ -66,24 +73,31 @@ class _Producer:
                 return self.queue.put(item, timeout=0.1)
 
     def get(self, block: bool = True) -> Any:
+        check_same_process(self._pid)
         item = self.queue.get(block)
         if isinstance(item, BaseException):
             raise item
         return item
 
-    def stop(self, wait_s: float = 0.0) -> None:
+    def stop(self) -> None:
         self._stopped = True
-        if wait_s:
-            self._thread.join(wait_s)
+        host().interrupt(self._thread)
+        if self._awaits:
+            self._awaits.cancel()
+
+    def join(self, timeout_s: float) -> None:
+        self._thread.join(timeout_s)
 
 
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside Arrow when the interpreter ends can abort the process."""
     producers = list(_Producer.alive)
-    for wait_s in 0.0, 0.5:
-        for producer in producers:
-            producer.stop(wait_s)
+    for producer in producers:
+        producer.stop()
+    deadline = monotonic() + _EXIT_PATIENCE_S
+    for producer in producers:
+        producer.join(max(0.0, deadline - monotonic()))
 
 
 def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Iterator[pa.RecordBatch]:
@@ -101,7 +115,7 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
 
     planning = _Producer(assigned(), _WINDOWS_AHEAD) if eager else None
     waiting: deque[list[Piece]] = deque()
-    running: deque[tuple[_Producer, Future[Any] | None, int]] = deque()
+    running: deque[tuple[_Producer, int]] = deque()
     memory = driver.job.read.settings.memory or host().service.default_memory
     turns, planned, finished = threading.Semaphore(cpus), False, 0
     try:
@@ -112,19 +126,18 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
                 except Empty:
                     break
                 planned = pieces is _END
-                waiting += () if planned else loads(pieces, memory / 16)  # type: ignore[arg-type]
+                waiting += () if planned else loads(pieces, memory / 16)
             while waiting and len(running) < (2 * cpus + 2 if eager else min(2 * cpus, finished + 1)):
                 weight = sum(min(piece.size, 3 * BATCH_BYTES) + total(piece.ranges) for piece in waiting[0])
-                if running and weight + sum(held for _, _, held in running) > memory:
+                if running and weight + sum(held for _, held in running) > memory:
                     break
                 load, job = waiting.popleft(), driver.job
                 if not eager:
                     driver.assign(load, local_port)
                 taking = job.request(load, local_port)
                 threads = len(running) + len(waiting) + 1 < cpus  # too few loads to keep every core busy
-                running.append(
-                    (_Producer(_decode(driver, job, load, taking, turns, threads), 2), taking, weight)
-                )
+                decoding = _decode(driver, job, load, taking, turns, threads)
+                running.append((_Producer(decoding, 2, taking), weight))
             if running:
                 while (batches := running[0][0].get()) is not _END:
                     yield from batches
@@ -132,13 +145,12 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
                 finished += 1
     finally:
         closed.set()
-        for producer, taking, _ in running:
-            producer.stop()
-            if taking:
-                taking.cancel()
-        if planning:
-            planning.stop()
-        local_port("withdraw", driver.job.read.id)
+        if not sys.is_finalizing():  # by then the service's thread is frozen, and `_stop_all` has run
+            local_port("withdraw", driver.job.read.id)  # first, or each cancelled take would read ahead
+            for producer, _ in running:
+                producer.stop()
+            if planning:
+                planning.stop()
 
 
 def _decode(

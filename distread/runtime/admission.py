@@ -11,9 +11,9 @@ from time import monotonic
 
 from distread.errors import StoreError
 from distread.runtime.cluster import Alone, Cluster, ClusterGoneError
-from distread.runtime.coordinator import Report
 from distread.runtime.gate import Gate
 from distread.runtime.session import Session
+from distread.settings import Settings
 
 _HEAD_PATIENCE_S = 120.0
 _log = logging.getLogger("distread")
@@ -29,14 +29,24 @@ class Admission:
         self._max_sockets = open_files // 2 if open_files > 0 else 1 << 20
 
     def join(self, cluster: Cluster) -> None:
+        if isinstance(self.cluster, Alone) or isinstance(cluster, Alone):
+            self.gate.issuer = ""  # no coordinator was lost, so the new one has nobody to wait for
         self.cluster = cluster
-        self.gate.permits = 0  # they were another coordinator's
+        self.gate.revoke()
+
+    def limit(self, *also: Settings) -> None:
+        """Keep to the strictest settings among these and those of the reads that are requesting."""
+        if settings := [*also, *(s.read.settings for s in self._sessions() if s.requesting)]:
+            self.gate.limit(
+                min((s.max_in_flight for s in settings if s.max_in_flight), default=None),
+                min((s.max_per_second for s in settings if s.max_per_second), default=None),
+            )
 
     async def acquire(self, read: str, urgent: bool = False) -> None:
         ticket = asyncio.get_running_loop().create_future()
         self.gate.enqueue(read, ticket, urgent)
         self._admit()
-        if self._syncing is None:
+        if self._syncing is None or self._syncing.done():
             self._syncing = asyncio.create_task(self._keep_lease())
         try:
             await ticket
@@ -52,17 +62,9 @@ class Admission:
     def _admit(self) -> None:
         while self.gate.in_flight < self._max_sockets and (ticket := self.gate.admit(monotonic())):
             if ticket.cancelled():
-                self.gate.finish(False)
+                self.gate.pass_up()
             else:
                 ticket.set_result(None)
-
-    def _report(self, busy: list[Session]) -> Report:
-        settings = [session.read.settings for session in busy]
-        return self.gate.report(monotonic())._replace(
-            cap=min((s.max_in_flight for s in settings if s.max_in_flight), default=None),
-            rate=min((s.max_per_second for s in settings if s.max_per_second), default=None),
-            spent={s.read.id: s.counts["usd"] for s in busy if s.read.max_usd is not None},
-        )
 
     async def _keep_lease(self) -> None:
         heard_at = monotonic()
@@ -70,10 +72,9 @@ class Admission:
             if due_at > monotonic():
                 await asyncio.sleep(min(due_at - monotonic(), self.gate.poll_s))
                 continue
-            sessions = {s.read.id: s for s in self._sessions() if s.requesting}
             try:
-                asking = self.cluster.ask_head("sync", self._report(list(sessions.values())))
-                lease = await asyncio.wait_for(asking, _HEAD_PATIENCE_S / 4)
+                await self._renew()
+                heard_at = monotonic()
             except ClusterGoneError:
                 self.join(Alone())
             except Exception as error:  # whatever the engine raises for a lost coordinator
@@ -82,13 +83,17 @@ class Admission:
                     self._give_up(error)
                     break
                 await asyncio.sleep(0.05)
-            else:
-                heard_at = monotonic()
-                self.gate.renew(lease, heard_at)
-                for read, usd in lease.spent.items():
-                    sessions[read].spent_elsewhere = usd
-                self._admit()
-        self._syncing = None
+
+    async def _renew(self) -> None:
+        self.limit()
+        budgeted = {s.read.id: s for s in self._sessions() if s.read.max_usd is not None}
+        spent = {read: session.counts["usd"] for read, session in budgeted.items()}
+        async with asyncio.timeout(_HEAD_PATIENCE_S / 4):
+            lease = await self.cluster.ask_head("sync", self.gate.report(monotonic())._replace(spent=spent))
+        self.gate.renew(lease, monotonic())
+        for read, usd in lease.spent.items():
+            budgeted[read].spent_elsewhere = usd
+        self._admit()
 
     def _give_up(self, cause: Exception) -> None:
         for ticket in self.gate.clear():

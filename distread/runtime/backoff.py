@@ -1,4 +1,10 @@
-"""How much of the cap the store will bear: fall on a refusal, then climb. The clock is passed in."""
+"""How much of the cap the store will bear: fall on a refusal, then climb. The clock is passed in.
+
+A refusal cuts the window to what is still in flight, which is what the store accepted. The climb is
+quick up to a level that is thought safe, and a slow probe above it. Only frequent refusals set that
+level, since a store also refuses a few requests under any load. It is the recent mean of requests in
+flight, which suits a limit on the rate as well as one on concurrency.
+"""
 
 from __future__ import annotations
 
@@ -6,29 +12,53 @@ import math
 
 _FIRST_WINDOW = 64
 _PROBE_EVERY = 100  # successes per extra permit near the store's limit, so about 1% are refused
-_CALM_S = 2.0
+_SHARE_OVER = 100  # replies
+_OVERLOADED_SHARE = 0.1
+_MEAN_OVER_S = 1.0
+_SETTLE_S = 0.15  # after an overload, before the quick climb
+_IDLE_S = 2.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.005, 0.2
 
 
 class Window:
     def __init__(self) -> None:
+        self.pause_s = 0.0  # before the next try, while the store refuses even a lone request
         self._size = float(_FIRST_WINDOW)
         self._safe = math.inf  # below this it doubles with each round trip
-        self._refused_at = -math.inf
-        self._grown = True
+        self._refused_share = 0.0
+        self._calm_rounds = 0.0
+        self._in_flight = 0
+        self._mean_in_flight = 0.0
+        self._updated_at = self._overloaded_at = -math.inf
 
     def update(self, cap: int, in_flight: int, succeeded: int, throttled: int, now: float) -> int:
         """How many requests the cluster may have in flight now."""
-        self._size = min(self._size, cap) if now - self._refused_at < _CALM_S else self._size
+        elapsed_s, self._updated_at = now - self._updated_at, now
+        if elapsed_s > _IDLE_S:  # the next read may be of another store
+            self._safe, self._refused_share = math.inf, 0.0
+        self._mean_in_flight += (self._in_flight - self._mean_in_flight) * min(1, elapsed_s / _MEAN_OVER_S)
+        self._in_flight = in_flight
+        if replies := succeeded + throttled:
+            self._refused_share += (throttled / replies - self._refused_share) * min(1, replies / _SHARE_OVER)
+        if succeeded:
+            self.pause_s = 0.0
+            self._climb(cap, succeeded, now)
         if throttled:
-            if self._grown:
-                self._safe = self._size / 2
-            # What is still in flight after the refusals is what the store accepted.
-            self._size = float(max(1, min(int(self._size), in_flight)))
-            self._refused_at, self._grown = now, False
-        elif succeeded and self._size < cap:
-            if now - self._refused_at > _CALM_S:
-                self._safe = math.inf
-            fast = max(0.0, min(succeeded, self._safe - self._size))
-            self._size += fast + (succeeded - fast) / _PROBE_EVERY
-            self._grown = True
+            self._fall(cap, now)
         return min(cap, int(self._size))
+
+    def _fall(self, cap: int, now: float) -> None:
+        self._size = float(max(1, min(int(self._size), cap, self._in_flight)))
+        if not self._in_flight:
+            self.pause_s = min(_LONGEST_PAUSE_S, 2 * self.pause_s or _FIRST_PAUSE_S)
+        if self._refused_share > _OVERLOADED_SHARE:
+            self._safe, self._overloaded_at, self._calm_rounds = 0.9 * self._mean_in_flight, now, 0.0
+
+    def _climb(self, cap: int, succeeded: int, now: float) -> None:
+        self._calm_rounds += succeeded / self._size
+        if self._calm_rounds > _PROBE_EVERY:  # doubling too far costs one round of refusals
+            self._safe = math.inf
+        if self._size < cap:
+            settled = now - self._overloaded_at > _SETTLE_S
+            quick = max(0.0, min(succeeded, self._safe - self._size)) if settled else 0.0
+            self._size += quick + (succeeded - quick) / _PROBE_EVERY

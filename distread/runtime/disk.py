@@ -39,18 +39,28 @@ def _checksum(key: ObjectKey, table: bytes, data: Any) -> bytes:
     return digest.digest()
 
 
+def _children(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:  # another process may remove a folder at any moment
+        return []
+
+
 class DiskTier:
     def __init__(self, folder: str, limit: int) -> None:
         self._root = Path(folder).expanduser() / f"distread-{os.getuid()}-v1"
         self._limit = limit
         self._room = 0  # what may be written before the folder is measured again
         self._lock = threading.Lock()
+        self._make_root()
+
+    def _make_root(self) -> None:
         try:
             self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._root.mkdir(0o700, exist_ok=True)
             status = self._root.lstat()
         except OSError as error:
-            raise ArgumentError(f"cache_dir {folder!r} can't be used: {error.strerror}") from None
+            raise ArgumentError(f"cache_dir {self._root.parent} can't be used: {error.strerror}") from None
         if status.st_uid != os.getuid() or status.st_mode & 0o077:
             raise ArgumentError(
                 f"{self._root} is not private to this user; remove it or choose another cache_dir"
@@ -60,7 +70,7 @@ class DiskTier:
         """Packed buffers, each with the part of `ranges` that it supplies."""
         folder, found = self._root / _digest(key), []
         exact = folder / _digest(ranges)
-        for path in [exact] if exact.exists() else folder.glob("[!.]*"):
+        for path in [exact] if exact.exists() else _children(folder):
             with suppress(OSError, struct.error), path.open("rb") as file:
                 checksum, count = _HEADER.unpack(file.read(_HEADER.size))
                 table = file.read(min(count * _RANGE.size, os.fstat(file.fileno()).st_size))
@@ -80,10 +90,14 @@ class DiskTier:
             with self._lock:
                 if not self._reserve(_HEADER.size + len(table) + len(data)):
                     return
+                if not self._root.exists():  # the user has cleared the cache
+                    self._make_root()
                 folder.mkdir(0o700, exist_ok=True)
                 with tempfile.NamedTemporaryFile(dir=folder, prefix=".", delete=False) as file:
                     file.writelines([_HEADER.pack(_checksum(key, table, data), len(ranges)), table, data])
                 os.replace(file.name, folder / _digest(ranges))
+        except FileNotFoundError:  # another process has just trimmed this folder away
+            pass
         except OSError as error:  # a full disk must not fail a read
             _log.warning("could not write to cache_dir: %s", error.strerror)
 
@@ -106,7 +120,7 @@ class DiskTier:
         return True
 
     def _files(self) -> Iterator[tuple[float, int, Path]]:
-        for path in self._root.glob("*/*"):
+        for path in (path for folder in _children(self._root) for path in _children(folder)):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 yield status.st_mtime, status.st_size, path

@@ -84,7 +84,7 @@ class Filler:
             missing = await _copy_from(sources, entry, missing)
             entry.cacheable &= bool(missing)  # or the pool would hold the same bytes twice
         disk = None
-        if missing and settings.cache and settings.cache_dir and session.outlives_scan(entry.key):
+        if missing and settings.cache_dir and session.outlives_scan(entry.key):
             disk = _disk_tier(settings.cache_dir, settings.cache_dir_size)
             for packing, data, ranges in await asyncio.to_thread(disk.load, entry.key, missing):
                 entry.write_packed(packing, data, ranges)

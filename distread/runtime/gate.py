@@ -9,7 +9,7 @@ import math
 from collections import deque
 from typing import Generic, TypeVar
 
-from distread.runtime.coordinator import LEASE_S, Lease, Report
+from distread.runtime.coordinator import LEASE_S, LEAST_POLL_S, Lease, Report, stricter
 
 Ticket = TypeVar("Ticket")
 
@@ -18,12 +18,26 @@ class Gate(Generic[Ticket]):
     def __init__(self, member: str) -> None:
         self.member = member
         self.in_flight = self.waiting = self.permits = 0
-        self.poll_s = 0.005
+        self.poll_s = LEAST_POLL_S
+        self.cap: int | None = None
+        self.rate: float | None = None
+        self.issuer = ""
+        self._revoked = False
         self._queues: dict[str, deque[Ticket]] = {}
         self._starts = 0.0
         self._expires_at = self._paused_until = self._reported_at = -math.inf
         self._succeeded = self._throttled = self._reported_held = 0
         self._retry_after_s = 0.0
+
+    def limit(self, cap: int | None, rate: float | None) -> None:
+        """The limits to ask under. A lease that was given under looser ones is void."""
+        if stricter(cap, self.cap) or stricter(rate, self.rate):
+            self.revoke()
+        self.cap, self.rate = cap, rate
+
+    def revoke(self) -> None:
+        """Start nothing under this lease, nor under one that is on its way."""
+        self.permits, self._revoked = 0, True
 
     def enqueue(self, read: str, ticket: Ticket, urgent: bool = False) -> None:
         queue = self._queues.setdefault(read, deque())
@@ -44,6 +58,11 @@ class Gate(Generic[Ticket]):
         self.in_flight += 1
         self._starts -= 1
         return ticket
+
+    def pass_up(self) -> None:
+        """The ticket just admitted is no longer wanted, so it takes nothing from the rate."""
+        self.in_flight -= 1
+        self._starts += 1
 
     def clear(self) -> list[Ticket]:
         tickets = [ticket for queue in self._queues.values() for ticket in queue]
@@ -76,13 +95,26 @@ class Gate(Generic[Ticket]):
         if not self.in_flight + self.waiting or now >= self._expires_at:
             self.permits = 0
         self._reported_at, self._reported_held = now, max(self.permits, self.in_flight)
-        news = self._succeeded, self._throttled, self._retry_after_s
-        self._succeeded, self._throttled, self._retry_after_s = 0, 0, 0.0
-        return Report(self.member, self._reported_held, self.in_flight, self.waiting, None, None, *news)
+        report = Report(
+            self.member,
+            self._reported_held,
+            self.in_flight,
+            self.waiting,
+            self.cap,
+            self.rate,
+            self._succeeded,
+            self._throttled,
+            self._retry_after_s,
+            issuer=self.issuer if self.in_flight or now < self._expires_at else "",
+        )
+        self._succeeded, self._throttled, self._retry_after_s, self._revoked = 0, 0, 0.0, False
+        return report
 
     def renew(self, lease: Lease, now: float) -> None:
-        self.permits = min(lease.permits, self.permits) if self._throttled else lease.permits
         self._reported_held = max(self._reported_held, lease.permits)
-        self._starts, self.poll_s = lease.starts, lease.poll_s
+        if self._revoked:
+            return
+        self.permits = min(lease.permits, self.permits) if self._throttled else lease.permits
+        self._starts, self.poll_s, self.issuer = lease.starts, lease.poll_s, lease.issuer
         self._expires_at = self._reported_at + LEASE_S
         self._paused_until = max(self._paused_until, now + lease.pause_s)

@@ -7,6 +7,8 @@ from typing import Protocol, TypeVar
 
 TICK_S = 0.015
 HEDGE_SHARE = 0.03
+_SLOW_SHARE = 0.02  # the rest is kept for stalls, each of which would cost a whole timeout
+_STALLED_S = 1.0
 PATIENCE_TTFBS = 4.0  # about the 99th percentile of a healthy store
 _LEAST_PATIENCE_S = 0.03
 
@@ -20,14 +22,9 @@ class Watched(Protocol):
 W = TypeVar("W", bound=Watched)
 
 
-def starved(elapsed_s: float) -> bool:
-    """A tick this late means that our own CPU is behind."""
-    return elapsed_s > 3 * TICK_S
-
-
 def stragglers(watched: Collection[W], elapsed_s: float) -> list[W]:
     """Advance by one tick that took `elapsed_s`, and name those that are overdue."""
-    if starved(elapsed_s):
+    if elapsed_s > 3 * TICK_S:  # our own CPU is behind
         return []
     overdue = []
     for request in watched:
@@ -38,5 +35,6 @@ def stragglers(watched: Collection[W], elapsed_s: float) -> list[W]:
     return [] if len(overdue) > max(16, len(watched) / 2) else overdue
 
 
-def within_budget(hedges: float, requests: float) -> bool:
-    return hedges + 1 <= HEDGE_SHARE * (requests - hedges)
+def within_budget(hedges: float, requests: float, quiet_s: float) -> bool:
+    share = HEDGE_SHARE if quiet_s > _STALLED_S else _SLOW_SHARE
+    return hedges + 1 <= share * (requests - hedges)

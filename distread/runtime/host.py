@@ -17,6 +17,7 @@ T = TypeVar("T")
 class Host:
     def __init__(self) -> None:
         self.service = Service()
+        self._awaited: dict[int | None, Future[Any]] = {}  # by thread
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, name="distread-io", daemon=True).start()
 
@@ -24,11 +25,18 @@ class Host:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self.submit(work)
+        thread = threading.get_ident()
+        future = self._awaited[thread] = self.submit(work)
         try:
             return future.result()
         finally:
+            self._awaited.pop(thread, None)
             future.cancel()  # after Ctrl-C
+
+    def interrupt(self, thread: threading.Thread) -> None:
+        """Cancel what that thread is waiting for in `run`, as Ctrl-C would on the main thread."""
+        if thread.is_alive() and (future := self._awaited.get(thread.ident)):
+            future.cancel()
 
 
 _lock = threading.Lock()
@@ -37,9 +45,10 @@ _host: Host | None = None
 
 def host() -> Host:
     global _host
-    with _lock:
-        _host = _host or Host()
-        return _host
+    if _host is None:  # no lock after that: the garbage collector can close a read while it is held
+        with _lock:
+            _host = _host or Host()
+    return _host
 
 
 def _after_fork() -> None:

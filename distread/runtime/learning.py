@@ -8,9 +8,12 @@ from dataclasses import replace
 from statistics import median
 
 from distread.storage.profiles import Profile
+from distread.storage.transport import CHUNK_BYTES
 
 LARGE_BODY = 256 << 10  # a smaller body arrives with its headers, and says nothing about bandwidth
 _EPOCH_S = 0.25
+_CROWD = 8  # bodies; fewer that bring nothing may just have stalled
+_SLOW_LINK = 1 / 8  # of the assumed; a busy CPU alone can cost a factor of four
 _REMEMBER_S = 60.0  # a slow link leads to small requests, which could never show that it recovered
 
 
@@ -42,15 +45,25 @@ class Learner:
         self._flows += flows
         self._bytes += size
         if size and self._busy_s >= _EPOCH_S and self._bytes >= self._flows * size:
-            self.throughput = self._bytes / self._busy_s
-            self.flow_bytes_per_s = self._bytes / self._flow_s
+            self._measure(self._bytes, now)
             self._bytes, self._busy_s, self._flow_s = 0, 0.0, 0.0
-            self._measured_at = now
-            self.revision += 1
 
-    def discard_epoch(self) -> None:
-        """Our own CPU held things up, so the figures so far would blame the store."""
-        self._bytes, self._busy_s, self._flow_s = 0, 0.0, 0.0
+    def tick(self, late_s: float, now: float) -> None:
+        """`late_s` of the time since the last tick was lost to our own CPU, and not to the store."""
+        self.flowed(0, 0, now)
+        if self._busy_s and self._flows:
+            share = max(0.0, 1 - late_s / self._busy_s)
+            self._busy_s, self._flow_s = self._busy_s * share, self._flow_s * share
+        # On a full link each body's first chunk takes long, and the wait itself bounds the link's speed.
+        if self._flows >= _CROWD and self._busy_s >= _EPOCH_S:
+            at_most = self._bytes + self._flows * CHUNK_BYTES
+            if at_most / self._busy_s < 0.8 * self.throughput or now - self._measured_at > _REMEMBER_S:
+                self._measure(at_most, now)
+
+    def _measure(self, size: int, now: float) -> None:
+        self.throughput, self.flow_bytes_per_s = size / self._busy_s, size / self._flow_s
+        self._measured_at = now
+        self.revision += 1
 
     def adjust(self, assumed: Profile, now: float) -> Profile:
         """The assumed profile, with each figure replaced that proved far off. Noise changes no plan."""
@@ -61,7 +74,7 @@ class Learner:
             ratio = self.flow_bytes_per_s / assumed.connection_bytes_per_s
             crowded = self.throughput > 2 * self.flow_bytes_per_s
             if ratio < 0.4 and crowded:  # bodies slow each other down: the link is full
-                if self.throughput < assumed.node_bytes_per_s / 4:
+                if self.throughput < assumed.node_bytes_per_s * _SLOW_LINK:
                     profile = replace(profile, node_bytes_per_s=self.throughput)
             elif not 0.4 < ratio < 2.5:
                 profile = replace(profile, connection_bytes_per_s=self.flow_bytes_per_s)

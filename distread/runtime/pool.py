@@ -37,7 +37,7 @@ class Entry:
         self.self_reliant: asyncio.Future[bool] | None = None  # False if it waits on other services
         self.pins = 0
         self.cacheable = True
-        self.used_by = ""
+        self.started_by = self.used_by = ""
         self.used_at = self.used_before = 0
 
     def write(self, position: int, data: Any) -> int:
@@ -61,12 +61,6 @@ class Entry:
         source = memoryview(data)
         for low, high in ranges:
             self.write(low, source[packing.locate(low, high)])
-
-    async def result(self) -> pa.Buffer:
-        await self.done.wait()
-        if self.error:
-            raise self.error
-        return self.buffer
 
 
 class Pool:
@@ -95,6 +89,7 @@ class Pool:
         """A new entry, pinned once."""
         self._objects.setdefault(entry.key, {})[entry.ranges] = entry
         self.size += entry.weight
+        entry.started_by = read
         entry.used_at = self._history.pop(hash((entry.key, entry.ranges)), 0)
         self.pin(entry, read)
 

@@ -67,10 +67,9 @@ async def send(
 
 async def persist(session: Session, what: Callable[[], str], attempt: Callable[[bool], Awaitable[T]]) -> T:
     """Call `attempt(is_retry)` until it succeeds, with jittered backoff."""
+    # The first try is outside tenacity, whose set-up costs more CPU than a request's other Python.
     try:
-        return await attempt(
-            False
-        )  # outside tenacity, whose set-up costs more CPU than a request's other Python
+        return await attempt(False)
     except TransientError as error:
         last = error
     failures = 0

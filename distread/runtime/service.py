@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from distread.errors import LimitError
 from distread.ranges import Ranges, total
 from distread.runtime.admission import Admission
 from distread.runtime.cluster import Cluster
@@ -72,14 +73,22 @@ class Service:
             session.queued.pop(want.number, None)
             entries.append(self._unhold(session, want.number) or self._filler.start(session, want))
         self._make_room()
-        session.takers += 1
+        session.callers += 1
         try:
-            return [await entry.result() for entry in entries]
+            for at, entry in enumerate(entries):
+                await entry.done.wait()
+                while isinstance(entry.error, LimitError) and entry.started_by != read.id:
+                    self._unpin(session, entry)  # another read's budget ran out, and not ours
+                    entry = entries[at] = self._filler.start(session, wants[at])
+                    await entry.done.wait()
+                if entry.error:
+                    raise entry.error
+            return [entry.buffer for entry in entries]
         except Exception:
             session.dormant = True  # the read has failed, unless it comes back for more
             raise
         finally:
-            session.takers -= 1
+            session.callers -= 1
             session.used_at = monotonic()
             for entry in entries:
                 self._unpin(session, entry)
@@ -118,7 +127,7 @@ class Service:
         info, tail = await self._request(session, store, key, "footer", lambda t: t.tail(key, length))
         session.counts["bytes"] += len(tail)
         session.counts["usd"] += read.model.prices.usd(size=len(tail))
-        if tail:
+        if tail and not store.is_local:
             want = Want(store, info, ((info.size - len(tail), info.size),))
             self._pool.unpin(self._filler.start(session, want, tail))
             self._pool.shrink(self._memory)
@@ -138,13 +147,13 @@ class Service:
             totals[name] += value
 
     async def counts(self) -> dict[str, dict[str, dict[str, float]]]:
-        """Figures by read, under this service's name. Reads too old to tell apart are under the empty name."""
+        """Figures by read, under this service's name. The oldest reads are summed under the empty name."""
         everything: dict[str, Mapping[str, float]] = {"": self._forgotten, **self._counts}
         return {self._admission.gate.member: {name: dict(counts) for name, counts in everything.items()}}
 
     async def usage(self) -> dict[str, float]:
         """What the service holds and does right now."""
-        busy = any(session.takers or session.requesting for session in self._sessions.values())
+        busy = any(session.callers or session.requesting for session in self._sessions.values())
         return {
             "memory_bytes": self._pool.size,
             "pinned_bytes": self._pool.pinned_size,
@@ -162,12 +171,13 @@ class Service:
             return await send(self._admission, session, kind, what, lambda: call(transport), urgent=is_retry)
 
         transport = await _connect(session, store)
-        return await (call(transport) if store.is_local else persist(session, what, attempt))
+        return await _attend(session, call(transport) if store.is_local else persist(session, what, attempt))
 
     async def _session(self, read: Read, wants: Sequence[Want] = ()) -> Session:
         session = self._sessions.get(read.id)
         if session is None:
             session = self._sessions[read.id] = Session(read, self._counts_of(read.id))
+            self._admission.limit(read.settings)
         elif read.tradeoff:
             session.read = read
         session.used_at = self._used_at = monotonic()
@@ -228,7 +238,7 @@ class Service:
         """Engines don't always say that a read is over, so reads that nobody takes from fade out."""
         now = monotonic()
         for session in list(self._sessions.values()):
-            idle_s = 0.0 if session.takers else now - session.used_at
+            idle_s = 0.0 if session.callers else now - session.used_at
             session.dormant |= idle_s > _DORMANT_S
             if idle_s > _EXPIRED_S:
                 self._drop(session, list(session.ahead))
@@ -238,8 +248,18 @@ class Service:
         self._sweeper = asyncio.get_running_loop().call_later(1.0, self._sweep) if self._sessions else None
 
 
+async def _attend(session: Session, work: Awaitable[T]) -> T:
+    """A session that is swept while it backs off would take its cap and its budget with it."""
+    session.callers += 1
+    try:
+        return await work
+    finally:
+        session.callers -= 1
+        session.used_at = monotonic()
+
+
 async def _connect(session: Session, store: Store) -> Transport:
     """Fetching credentials can fail for a moment too."""
-    return session.transports.get(store) or await persist(
-        session, lambda: store.root, lambda _: session.connect(store)
+    return session.transports.get(store) or await _attend(
+        session, persist(session, lambda: store.root, lambda _: session.connect(store))
     )

@@ -30,7 +30,7 @@ class Session:
         self.queued: OrderedDict[int, Want] = OrderedDict()  # assigned, not yet started
         self.ahead: dict[int, Entry] = {}  # started, not yet taken
         self.ahead_bytes = 0
-        self.takers = self.requesting = 0
+        self.callers = self.requesting = 0  # calls that wait on the store, and requests that want a permit
         self.used_at = monotonic()
         self.dormant = False  # nobody has taken anything for a while, so nothing is read ahead
         self.spent_elsewhere = self.committed_usd = 0.0
@@ -47,8 +47,11 @@ class Session:
         return self.transports[store]
 
     def object_key(self, want: Want) -> ObjectKey:
-        identity = want.info.version and self.transports[want.store].identity()
-        return identity or f"{self.read.scope}:{want.store.token}", want.info.key, want.info.version
+        read, info = self.read, want.info
+        if not read.settings.cache:  # no other read may find these bytes, nor this read another's
+            return f"{read.scope}:{want.store.token}:{read.id}", info.key, info.version
+        identity = info.version and self.transports[want.store].identity()
+        return identity or f"{read.scope}:{want.store.token}", info.key, info.version
 
     def outlives_scan(self, key: ObjectKey) -> bool:
         return not key[0].startswith(self.read.scope)

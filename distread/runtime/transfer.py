@@ -26,6 +26,7 @@ class Fetcher:
     def __init__(self, admission: Admission) -> None:
         self.admission = admission
         self.watched: set[Transfer] = set()
+        self.large: set[Transfer] = set()  # sent or not; worth cutting short if the plan changes
         self._learners: dict[Store, Learner] = {}
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -62,10 +63,12 @@ class Fetcher:
         self._watchdog = asyncio.get_running_loop().call_later(hedging.TICK_S, self._tick, monotonic())
 
     def _tick(self, since: float) -> None:
-        elapsed_s = monotonic() - since
-        if hedging.starved(elapsed_s):
-            for learner in self._learners.values():
-                learner.discard_epoch()
+        now = monotonic()
+        elapsed_s = now - since
+        for learner in {transfer.learner for transfer in self.large}:
+            learner.tick(max(0.0, elapsed_s - hedging.TICK_S), now)
+        for transfer in self.large:
+            transfer.reconsider()
         for transfer in hedging.stragglers(self.watched, elapsed_s):
             transfer.hedge()
         self._watchdog = None
@@ -89,7 +92,7 @@ class Transfer:
         self._fetcher, self._session, self._want, self._entry = fetcher, session, want, entry
         self._position, self._end = request
         self._missing, self._gap = missing, gap
-        self._learner = fetcher.learner(want.store)
+        self.learner = fetcher.learner(want.store)
         self._runners: list[asyncio.Task[None]] = []
         self._sending = 0
         self._replied = False
@@ -98,10 +101,13 @@ class Transfer:
 
     async def run(self) -> None:
         self._runners.append(asyncio.create_task(self._race(is_hedge=False)))
+        if self._end - self._position >= LARGE_BODY:
+            self._fetcher.large.add(self)
         try:
             await self._done
         finally:
             self._fetcher.watched.discard(self)
+            self._fetcher.large.discard(self)
             for runner in self._runners:
                 runner.cancel()
             self._runners.clear()
@@ -109,7 +115,7 @@ class Transfer:
             await self._fetcher.fetch(self._session, self._want, rest, self._entry)
 
     def patience_s(self) -> float:
-        profile, learner = self._session.read.model.profile, self._learner
+        profile, learner = self._session.read.model.profile, self.learner
         expected_s = learner.ttfb_s or profile.ttfb_s
         if self._replied:
             chunk = min(CHUNK_BYTES, self._end - self._position)
@@ -119,10 +125,19 @@ class Transfer:
     def hedge(self) -> None:
         read, counts = self._session.read, self._session.counts
         thrifty = read.model.goal == "cost" or read.max_usd is not None
-        if not thrifty and hedging.within_budget(counts["hedges"], counts["requests"]):
+        if not thrifty and hedging.within_budget(counts["hedges"], counts["requests"], self.quiet_s):
             counts["hedges"] += 1
             self._fetcher.watched.discard(self)  # until the hedge has its permit
             self._runners.append(asyncio.create_task(self._race(is_hedge=True)))
+
+    def reconsider(self) -> None:
+        """Stop if the link proved slower than assumed, and most of what is still to come is unwanted."""
+        limits = self._session.limits(self._want, self.learner)
+        if limits.gap < self._gap:
+            self._gap = limits.gap
+            rest = clip(self._missing, self._position, self._end)
+            if 2 * total(coalesce(rest, limits)) < self._end - self._position:
+                self._finish()  # and `run` fetches the rest afresh
 
     def _describe(self) -> str:
         return self._want.store.url(self._want.info.key)
@@ -134,12 +149,17 @@ class Transfer:
             else:
                 while not await persist(self._session, self._describe, self._advance):
                     self._session.counts["retries"] += 1
+        except asyncio.CancelledError:
+            pass  # a cancelled task would keep its traceback, and through it the body's open socket
         except Exception as error:
             if not self._done.done() and not (is_hedge and isinstance(error, TransientError)):
                 self._done.set_exception(error)
         else:
-            if not self._done.done():
-                self._done.set_result(None)
+            self._finish()
+
+    def _finish(self) -> None:
+        if not self._done.done():
+            self._done.set_result(None)
 
     async def _advance(self, is_retry: bool) -> bool:
         """Whether it finished. A failure after progress starts the retry policy afresh."""
@@ -157,7 +177,8 @@ class Transfer:
         await send(admission, self._session, self._want.kind, self._describe, self._receive, size, urgent)
 
     async def _receive(self) -> None:
-        session, learner, position = self._session, self._learner, self._position
+        session, learner = self._session, self.learner
+        position = start = self._position
         if position >= self._end:
             return
         large, flowing, sent_at = self._end - position >= LARGE_BODY, False, monotonic()
@@ -178,9 +199,9 @@ class Transfer:
                     position += len(chunk)
                     if large:
                         learner.flowed(len(chunk), 0, monotonic())
-                        if self._no_longer_pays():
-                            return
         finally:
+            # Not sooner: until now the whole body's price is set aside, and would count twice.
+            session.counts["usd"] += session.read.model.prices.usd(size=position - start)
             self._sending -= 1
             if not self._sending:
                 self._fetcher.watched.discard(self)
@@ -197,12 +218,3 @@ class Transfer:
             self._position = end
         counts["bytes"] += len(chunk)
         counts["unused_bytes"] += len(chunk) - kept
-        counts["usd"] += self._session.read.model.prices.usd(size=len(chunk))
-
-    def _no_longer_pays(self) -> bool:
-        """The link proved slower than assumed, and most of what is still to come is unwanted."""
-        left, limits = self._end - self._position, self._session.limits(self._want, self._learner)
-        if left < 2 * CHUNK_BYTES or limits.gap >= self._gap:
-            return False
-        rest = clip(self._missing, self._position, self._end)
-        return 2 * total(coalesce(rest, limits)) < left
