@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
@@ -35,6 +36,11 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Names = str | Sequence[str]
+# Those that the integrations' read_parquet take beside their engine's own
+SCAN_OPTIONS = (
+    *("storage_options", "goal", "max_usd", "prices", "route", "profile", "pruning"),
+    *("require_marker", "on_bad_file", "int96_unit"),
+)
 
 
 def scan(
@@ -61,8 +67,8 @@ def scan(
 
     docs/api.md explains each option.
     """
-    paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]
-    locations = tuple(resolve(item, storage_options, filesystem) for item in paths if item != "")  # type: ignore[arg-type]
+    paths: list[Any] = [path] if isinstance(path, str | bytes) or not isinstance(path, Iterable) else [*path]
+    locations = tuple(resolve(item, storage_options, filesystem) for item in paths if item != "")
     if not locations or len(locations) < len(paths):
         raise ArgumentError("path is empty; give a file, a folder or a glob, or a list of them")
     _one_of("goal", goal, GOALS)
@@ -139,7 +145,12 @@ class Scan:
         suffixes: tuple[str, str] = ("", "_right"),
         max_build_bytes: int | str | None = None,
     ) -> Scan:
-        """Join with a table that fits in memory. These rows keep their order, and a null key matches nothing."""
+        """Join with a table that fits in memory. These rows keep their order; a null key matches nothing.
+
+        A URL in a bucket that this scan reads is read with this scan's credentials.
+        """
+        if isinstance(build, str | os.PathLike | list):
+            build = _beside(scan(build), self.spec.dataset.source)
         return Scan(self.spec.then(make_join(build, on, how, left_on, right_on, suffixes, max_build_bytes)))
 
     @property
@@ -184,7 +195,7 @@ class Scan:
     def preload(self) -> None:
         """Fetch the read's bytes into this process's pool, and onto disk if there is a `cache_dir`."""
         run = self._start(self.spec)
-        run.preload(local_port, run.pieces())
+        run.preload([local_port], run.pieces())
         run.record.end()
 
     def __arrow_c_stream__(self, requested_schema: object | None = None) -> object:
@@ -247,18 +258,23 @@ def _build_side(build: Any) -> Spec | InMemory:
     )
 
 
+def _beside(build: Scan, probe: Source) -> Scan:
+    stores = {store.root: store for store, _ in probe.locations if "://" in store.root and store.globs}
+    source = build.spec.dataset.source
+    locations = tuple((stores.get(store.root, store), key) for store, key in source.locations)
+    return Scan(replace(build.spec, dataset=Dataset(replace(source, locations=locations))))
+
+
 def _describe(spec: Spec) -> str:
     words = [spec.dataset.source.describe()]
     for step in spec.steps:
         if isinstance(step, Join):
             other = _describe(step.build) if isinstance(step.build, Spec) else "a table in memory"
             words.append(f"{step.how} join ({other}) on {list(step.left_on)}")
+        elif isinstance(step, Filter):
+            words.append(f"filter {describe(step.predicate)}")
         else:
-            words.append(
-                f"filter {describe(step.predicate)}"
-                if isinstance(step, Filter)
-                else f"select {list(step.names)!r:.200}"
-            )
+            words.append(f"select {list(step.names)!r:.200}")
     return " | ".join(words)
 
 

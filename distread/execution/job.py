@@ -92,12 +92,13 @@ class Job:
         port: Port,
         load_build: Sequence[Callable[[], pa.Table]],
         assigned: bool,
+        counts: Counts | None = None,
     ) -> Iterator[tuple[Piece, pa.RecordBatch]]:
-        """`assigned`: the service already knows of this slice."""
+        """`assigned`: the service already knows of this slice. `counts` is filled with the time taken."""
         wants, waiting = wants_of(pieces), deque(loads(pieces))
         if wants and not assigned and len(waiting) > 1:
             port("assign", self.read, wants).result()
-        counts: Counts = defaultdict(float)
+        counts = defaultdict(float) if counts is None else counts
         try:
             taking = self.request(waiting[0], port) if waiting else None
             reader = self.reader(load_build)

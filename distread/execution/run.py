@@ -9,6 +9,7 @@ from time import monotonic
 
 import pyarrow as pa
 
+from distread import settings
 from distread.errors import LimitError
 from distread.execution import builds
 from distread.execution.builds import Build, InMemory
@@ -19,11 +20,14 @@ from distread.execution.reading import PieceReader
 from distread.execution.spec import Spec, Topology, digest_steps
 from distread.execution.stats import SKIPPED, Stats, ledger
 from distread.execution.streaming import stream
+from distread.join.table import BuildTable
 from distread.parquet.decoding import Batch
 from distread.planning import predicate as p
 from distread.planning.pieces import Piece
 from distread.planning.plan import Plan, format_usd
-from distread.planning.query import BuildSide, Compiler, Filter, Query, Select
+from distread.planning.query import BuildSide, Compiler, Filter, Pipeline, Query, Select
+from distread.planning.slices import divide
+from distread.ranges import total
 from distread.runtime.messages import Read
 
 
@@ -79,6 +83,7 @@ class Run:
         self._read = spec.read(self.topology, spec.dataset.start_run())
         self.record = Record(self._read.id)
         self.builds: list[Build] = []
+        self.sides: Sequence[BuildSide] = ()
         self._planner: Planner | None = None
 
     @property
@@ -88,7 +93,8 @@ class Run:
             query = spec.compile(replace(read, max_usd=None))
             self.record.unmarked = spec.discover().catalog.listing.unmarked
             self._check_budget(query, before_builds=True)
-            self.builds = [self._build(side) for side in query.builds]
+            self.sides = query.builds
+            self.builds = [read_build(side, self.record) for side in query.builds]
             sides = zip(query.pipeline.probes, self.builds, strict=True)
             hints = [
                 hint
@@ -121,25 +127,6 @@ class Run:
                 f"reading {what} would cost {format_usd(usd)}, which is over max_usd={read.max_usd:g}. "
                 "Try goal='cost', fewer columns or a filter; scan.plan() shows the options"
             )
-
-    def _build(self, side: BuildSide) -> Build:
-        build, limit, idle_s = side.join.build, side.join.max_build_bytes, self._read.settings.idle_seconds
-        if isinstance(build, InMemory):
-            token = f"{build.fingerprint()}-{digest_steps([Filter(side.predicate), Select(side.columns)])}"
-            table = builds.tables.get(token, lambda: select_from(build.table, side), idle_s)
-            what = "a table in memory"
-        else:
-            spec = side_spec(side)
-            token = spec.fingerprint() + ("" if self._read.settings.cache else self._read.id)
-            run = Run(spec)
-            what = spec.dataset.source.describe()
-            try:
-                table = builds.tables.get(token, lambda: run.collect_build(limit, what), idle_s)
-            finally:
-                self.record.read_ids += run.record.read_ids
-        if table.nbytes > limit:
-            raise builds.too_large(what, table.nbytes, limit)
-        return Build(token, table)
 
     def collect_build(self, limit: int, what: str) -> pa.Table:
         pieces, pipeline = self.pieces(), self.planner.pipeline
@@ -181,16 +168,45 @@ class Run:
         finally:
             self.record.end()
 
-    def preload(self, port: Port, pieces: Sequence[Piece]) -> None:
-        self.assign(pieces, port)
-        port("warm", self.job.read, wants_of(pieces)).result()
+    def preload(self, ports: Sequence[Port], pieces: Sequence[Piece]) -> None:
+        """Give each service an equal share, and wait until all of it has passed into their pools."""
+        warming = []
+        for port, share in zip(
+            ports, divide(pieces, [total(piece.ranges) for piece in pieces], len(ports)), strict=False
+        ):
+            self.assign(share, port)
+            if wants := wants_of(share):
+                warming.append(port("warm", self.job.read, wants))
+        for future in warming:
+            future.result()
 
 
-def select_from(table: pa.Table, side: BuildSide) -> pa.Table:
-    pipeline = (
-        Compiler(table.schema, "the build side")
-        .compile([Filter(side.predicate), Select(side.columns)])
-        .pipeline
-    )
+def read_build(side: BuildSide, record: Record | None = None) -> Build:
+    """The build side's rows: from the last join that used them, while their versions stand."""
+    build, limit, current = side.join.build, side.join.max_build_bytes, settings.current()
+    if isinstance(build, InMemory):
+        token = f"{build.fingerprint()}-{digest_steps([Filter(side.predicate), Select(side.columns)])}"
+        table = builds.tables.get(token, lambda: _select_from(build.table, side), current.idle_seconds)
+        what = "a table in memory"
+    else:
+        spec = side_spec(side)
+        run, what = Run(spec), spec.dataset.source.describe()
+        if record:
+            record.read_ids += run.record.read_ids
+        token = spec.fingerprint() + ("" if current.cache else run.record.read_ids[0])
+        table = builds.tables.get(token, lambda: run.collect_build(limit, what), current.idle_seconds)
+    if table.nbytes > limit:
+        raise builds.too_large(what, table.nbytes, limit)
+    return Build(token, table)
+
+
+def _select_from(table: pa.Table, side: BuildSide) -> pa.Table:
+    steps = Filter(side.predicate), Select(side.columns)
+    return apply_pipeline(
+        table, Compiler(table.schema, "the build side").compile(steps).pipeline
+    ).combine_chunks()
+
+
+def apply_pipeline(table: pa.Table, pipeline: Pipeline, indexes: Sequence[BuildTable] = ()) -> pa.Table:
     batches = (Batch(b.num_rows, {name: b[name] for name in pipeline.fields}) for b in table.to_batches())
-    return pa.Table.from_batches(PieceReader(pipeline).finish(batches), pipeline.schema).combine_chunks()
+    return pa.Table.from_batches(PieceReader(pipeline, indexes).finish(batches), pipeline.schema)

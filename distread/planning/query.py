@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from distread.errors import ArgumentError
-from distread.parquet.arrow_types import plain_type
+from distread.parquet.arrow_types import plain_type, shown
 from distread.parquet.schema import Path, by_first_name
 from distread.parquet.statistics import ALL_NULL
 from distread.planning import predicate as p
@@ -28,6 +28,7 @@ from distread.planning.source import FILE_PATH, ROW_NUMBER, Source
 
 class Select(NamedTuple):
     names: tuple[str, ...]
+    exhaustive: bool = False  # an engine listed all the columns; the user didn't choose among them
 
 
 class Filter(NamedTuple):
@@ -99,7 +100,7 @@ def compile_query(
 ) -> Query:
     compiler = Compiler(catalog.schema, where, source.conventions.made_up, catalog)
     query = compiler.compile(steps, build_schemas)
-    selected = any(isinstance(step, Select) for step in steps) or source.schema is not None
+    selected = any(isinstance(s, Select) and not s.exhaustive for s in steps) or source.schema is not None
     pipeline = replace(
         query.pipeline,
         known_columns=None if selected else frozenset(catalog.schema.names),
@@ -219,9 +220,9 @@ class Compiler:
             wanted = ".".join(path)
             similar = difflib.get_close_matches(wanted, known, 1, 0.5)
             names = ", ".join(map(repr, list(known)[:20])) + (", ..." if len(known) > 20 else "")
+            ending = f"; did you mean {similar[0]!r}?" if similar else "."
             raise ArgumentError(
-                f"{self._where} has no column {wanted!r}{f'; did you mean {similar[0]!r}?' if similar else '.'} "
-                f"Its columns are {names}"
+                f"{self._where} has no column {wanted!r}{ending} Its columns are {names}"
             ) from None
         return resolved
 
@@ -276,7 +277,8 @@ def _key_type(left: pa.Field, right: pa.Field) -> pa.DataType:
     except TypeError:
         pass
     raise ArgumentError(
-        f"can't join {left.name!r} ({left.type}) with {right.name!r} ({right.type}); cast one of them"
+        f"can't join {left.name!r} ({shown(left.type)}) with {right.name!r} ({shown(right.type)}); "
+        "cast one of them"
     )
 
 

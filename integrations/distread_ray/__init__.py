@@ -1,0 +1,19 @@
+"""distread for Ray Data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distread_ray.cluster import shutdown
+    from distread_ray.datasets import broadcast_join, from_scan, read_parquet
+    from distread_ray.streams import preload, to_batches
+
+__all__ = ["broadcast_join", "from_scan", "preload", "read_parquet", "shutdown", "to_batches"]
+_MODULES = {"shutdown": "cluster", "preload": "streams", "to_batches": "streams"}
+
+
+def __getattr__(name: str) -> Any:
+    # The I/O actors import this package too, and importing Ray Data would double their start-up time.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'datasets')}"), name)

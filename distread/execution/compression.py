@@ -1,0 +1,103 @@
+"""Choosing how to compress the next block on one link. It does no I/O and reads no clock.
+
+The choice is the least T = c/p + r/s: compression work over the CPU that is free for it, plus
+compressed size over the link's speed, plus decompression. The last block gives the figures for one
+codec, and running ratios between codecs give the rest.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+CODECS = ("none", "lz4", "zstd-1", "zstd-3", "zstd-6")
+_TRIAL_EVERY = 3
+_RATIO_MEMORY, _LINK_MEMORY = 4, 2  # the n of each running average
+_UNPACK_SHARE = 0.35  # of LZ4's work to compress, until decompression has been timed
+
+
+class Figures(NamedTuple):
+    """Per byte before compression."""
+
+    size: float
+    cpu_s: float
+
+
+class Order(NamedTuple):
+    codec: str
+    trial: str | None = None  # try this one too, on a sample
+
+
+class Measured(NamedTuple):
+    """What the sender saw. `figures` are for the codec that it used, or for LZ4 on a sample if it used none."""
+
+    codec: str
+    figures: Figures | None
+    trial: tuple[str, Figures] | None  # as ratios to LZ4 on the same sample
+    cpu_share: float  # of a core, that the sender got while it worked
+
+
+def _average(average: float, value: float, n: int) -> float:
+    return average * (n - 1) / n + value / n
+
+
+class LinkState:
+    def __init__(self, senders: int) -> None:
+        self._senders = senders
+        self._ratios = {
+            "lz4": Figures(1.0, 1.0),
+            "zstd-1": Figures(0.7, 1.7),
+            "zstd-3": Figures(0.67, 2.5),
+            "zstd-6": Figures(0.63, 7.0),
+        }
+        self._lz4: Figures | None = None  # what LZ4 did, or would have done, with the last block
+        self._unpack_s: dict[str, float] = {}
+        self._link_s_per_byte = self._cpu_share = 0.0
+        self._orders = 0
+
+    def seconds_per_byte(self, codec: str) -> float:
+        if codec == "none" or self._lz4 is None:
+            return self._link_s_per_byte
+        ratio = self._ratios[codec]
+        work, size = self._lz4.cpu_s * ratio.cpu_s, min(1.0, self._lz4.size * ratio.size)
+        if self._lz4.size > 0.98:  # the ratios come from data that compresses
+            size = max(size, self._lz4.size)
+        unpack = self._unpack_s.get(codec, self._lz4.cpu_s * _UNPACK_SHARE)
+        return work / (self._senders * self._cpu_share) + size * self._link_s_per_byte + unpack
+
+    def order(self) -> Order:
+        self._orders += 1
+        if self._lz4 is None:
+            return Order("lz4", "zstd-1")
+        codec = min(CODECS, key=self.seconds_per_byte)
+        if self._orders % _TRIAL_EVERY:
+            return Order(codec)
+        at = CODECS.index(codec)
+        near = [name for name in CODECS[max(at - 1, 0) : at + 2] if name.startswith("zstd")] or ["zstd-1"]
+        return Order(codec, near[self._orders // _TRIAL_EVERY % len(near)])
+
+    def observe(self, measured: Measured, link_s_per_byte: float, unpack_s: float) -> None:
+        """`unpack_s` is per byte before compression."""
+        first = self._lz4 is None
+        if measured.trial:
+            name, seen = measured.trial
+            known = self._ratios[name]
+            self._ratios[name] = Figures(
+                *(_average(a, b, _RATIO_MEMORY) for a, b in zip(known, seen, strict=True))
+            )
+        if measured.figures:
+            ratio = self._ratios.get(measured.codec, self._ratios["lz4"])
+            size = measured.figures.size
+            self._lz4 = Figures(
+                size if size > 0.98 else size / ratio.size, measured.figures.cpu_s / ratio.cpu_s
+            )
+        self._unpack_s[measured.codec] = _average(
+            self._unpack_s.get(measured.codec, unpack_s), unpack_s, _LINK_MEMORY
+        )
+        self._cpu_share = _average(
+            self._cpu_share, max(0.01, measured.cpu_share), 1 if first else _LINK_MEMORY
+        )
+        # A link that changes speed does so by a lot, and the old figure is then worth nothing.
+        steady = not first and 1 / 3 < link_s_per_byte / self._link_s_per_byte < 3
+        self._link_s_per_byte = _average(
+            self._link_s_per_byte, link_s_per_byte, _LINK_MEMORY if steady else 1
+        )

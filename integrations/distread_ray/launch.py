@@ -1,0 +1,72 @@
+"""One run on Ray: planned on the driver, handed to the services, and packed for tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from distread import Scan
+from distread.execution.job import Job, wants_of
+from distread.execution.run import Run
+from distread.execution.stats import ledger
+from distread.planning.pieces import Piece
+from distread.runtime.session import Counts
+from distread_ray import cluster
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a task needs beside its pieces."""
+
+    job: Job
+    builds: tuple[Any, ...]  # references
+    assigned_to: str | None
+
+    def rows(
+        self, pieces: Sequence[Piece], counts: Counts | None = None
+    ) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        node = cluster.this_node()
+        if self.assigned_to not in (None, node) and wants_of(pieces):  # this node joined after the read began
+            cluster.tell_running("withdraw", self.job.read.id, [piece.number for piece in pieces])
+        loaders = [partial(load, reference) for reference in self.builds]
+        return self.job.run_slice(pieces, cluster.port(node), loaders, self.assigned_to == node, counts)
+
+
+def load(reference: Any) -> pa.Table:
+    return (
+        reference.future().result()
+    )  # ray.get would give up the task's CPU, and Ray would start more workers
+
+
+class Launch:
+    def __init__(
+        self,
+        scan: Scan,
+        block_bytes: int,
+        limit: int | None = None,
+        reorder: Callable[[list[Piece]], list[Piece]] | None = None,
+        slots: int | None = None,
+    ) -> None:
+        self._remote = not scan.spec.is_local
+        self.nodes = cluster.attach(not self._remote)
+        self.topology = cluster.topology(self.nodes, block_bytes, slots)
+        self.run = Run(scan.spec, self.topology, limit)
+        scan.last_run = self.run.record
+        # With one node, every task's place is known, and its service can start at once.
+        only = self.nodes[0] if len(self.nodes) == 1 and self._remote else None
+        self.pieces: list[Piece] = []
+        for window in [reorder(self.run.pieces())] if reorder else self.run.windows():
+            self.pieces += window
+            if self._remote and self.nodes:
+                self.run.assign(window, cluster.port(self.nodes[0]), only_known=not only)
+        self.work = Work(self.run.job, tuple(map(cluster.share, self.run.builds)), only)
+
+    def close(self) -> None:
+        self.run.record.end()
+        if self._remote:
+            cluster.tell_running("withdraw", self.work.job.read.id)
+            ledger.hear(cluster.gather_counts())

@@ -1,0 +1,79 @@
+"""All that we use of Ray Data's private API."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from distread.errors import UnsupportedError
+
+try:
+    from ray.data._internal.arrow_block import _BATCH_SIZE_PRESERVING_STUB_COL_NAME
+    from ray.data._internal.datasource_v2.common.synthesized_columns import _compute_row_hashes
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
+    from ray.data._internal.logical.interfaces import LogicalPlan
+    from ray.data._internal.logical.optimizers import LogicalOptimizer
+    from ray.data.read_api import _resolve_parquet_args
+except ImportError as error:
+    raise UnsupportedError(
+        f"Ray {ray.__version__} has moved a private API that distread uses ({error}). "
+        "Upgrade distread, or install Ray 2.61"
+    ) from error
+
+_starting = threading.local()
+
+
+def keep_row_count(table: pa.Table) -> pa.Table:
+    """Ray loses the length of a block with no columns, unless it has this placeholder."""
+    if table.num_columns:
+        return table
+    return pa.table({_BATCH_SIZE_PRESERVING_STUB_COL_NAME: pa.nulls(table.num_rows)})
+
+
+def row_hashes(path: str, first_row: int, count: int) -> Any:
+    return _compute_row_hashes(path, first_row, count)
+
+
+def to_tensors(table: pa.Table, shapes: dict[str, Any]) -> pa.Table:
+    present = {name: shape for name, shape in shapes.items() if name in table.column_names}
+    return _resolve_parquet_args(present)["_block_udf"](table) if present else table
+
+
+def epoch(context: Any) -> int:
+    return int(context._execution_idx)
+
+
+def sole_datasource(dataset: Any) -> Any:
+    """The datasource, if all that the dataset does can be pushed into it."""
+    operator = LogicalOptimizer().optimize(LogicalPlan(dataset._logical_plan.dag, dataset.context)).dag
+    return getattr(operator, "datasource", None)
+
+
+def when_execution_ends(close: Callable[[], None]) -> None:
+    """Call from `get_read_tasks`, which the executor runs on its caller's thread just before it starts."""
+    _starting.closers = [*getattr(_starting, "closers", [])[-100:], close]
+
+
+class _CloseReads(ExecutionCallback):
+    def __init__(self) -> None:
+        self._closers: list[Callable[[], None]] = []
+
+    def before_execution_starts(self, executor: Any) -> None:
+        self._closers, _starting.closers = getattr(_starting, "closers", []), []
+
+    def after_execution_succeeds(self, executor: Any) -> None:
+        while self._closers:
+            self._closers.pop()()
+
+    def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        self.after_execution_succeeds(executor)
+
+
+def watch_executions(dataset: Any) -> None:
+    classes = dataset.context.custom_execution_callback_classes
+    if _CloseReads not in classes:
+        dataset.context.custom_execution_callback_classes = [*classes, _CloseReads]
