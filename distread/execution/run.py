@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 import pyarrow as pa
@@ -181,20 +182,20 @@ class Run:
             future.result()
 
 
-def read_build(side: BuildSide, record: Record | None = None) -> Build:
+def read_build(side: BuildSide, record: Record | None = None, reuse: bool = True) -> Build:
     """The build side's rows: from the last join that used them, while their versions stand."""
     build, limit, current = side.join.build, side.join.max_build_bytes, settings.current()
     if isinstance(build, InMemory):
         token = f"{build.fingerprint()}-{digest_steps([Filter(side.predicate), Select(side.columns)])}"
-        table = builds.tables.get(token, lambda: _select_from(build.table, side), current.idle_seconds)
-        what = "a table in memory"
+        what, make = "a table in memory", partial(_select_from, build.table, side)
     else:
         spec = side_spec(side)
         run, what = Run(spec), spec.dataset.source.describe()
         if record:
             record.read_ids += run.record.read_ids
         token = spec.fingerprint() + ("" if current.cache else run.record.read_ids[0])
-        table = builds.tables.get(token, lambda: run.collect_build(limit, what), current.idle_seconds)
+        make = partial(run.collect_build, limit, what)
+    table = builds.tables.get(token, make, current.idle_seconds) if reuse else make()
     if table.nbytes > limit:
         raise builds.too_large(what, table.nbytes, limit)
     return Build(token, table)

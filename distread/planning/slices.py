@@ -11,13 +11,13 @@ from distread.ranges import total
 T = TypeVar("T")
 BLOCK_BYTES = 128 << 20  # decoded; what Ray and Dask like a block to be
 _LEAST_WORK = 4 << 20  # less isn't worth a task
-_PIECE_WORK = 200_000  # the fixed cost of a piece, as the bytes that take as long to decode
+PIECE_WORK = 200_000  # the fixed cost of a piece, as the bytes that take as long to decode
 _METADATA_BYTES = 600_000  # per slice, which keeps a task under 1 MiB
 _LOAD_BYTES, _LOAD_PIECES = 8 << 20, 48
 
 
 def work(piece: Piece) -> int:
-    return piece.size + total(piece.ranges) + _PIECE_WORK
+    return piece.size + total(piece.ranges) + PIECE_WORK
 
 
 def _metadata(piece: Piece) -> int:

@@ -30,7 +30,7 @@ from distread.storage.store import Store
 from distread.storage.transport import ObjectInfo, Page, Transport
 
 T = TypeVar("T")
-_READ_AHEAD_SHARE = 0.25  # of memory; the rest stays cache through a scan of any size
+READ_AHEAD_SHARE = 0.25  # of memory; the rest stays cache through a scan of any size
 _LEAST_OPEN_SPAN = 160 << 20  # more than the link can carry soon would only delay the first bytes needed
 _DORMANT_S = 5.0
 _EXPIRED_S = 30.0
@@ -51,7 +51,8 @@ class Service:
         self._used_at = monotonic()
 
     async def join(self, cluster: Cluster) -> None:
-        self._admission.join(cluster)
+        if cluster is not self._admission.cluster:
+            self._admission.join(cluster)
 
     async def assign(self, read: Read, wants: Sequence[Want], known: Mapping[int, Any] | None = None) -> None:
         """Fetch these ahead of their takers. `known` has the content of those that planning already read."""
@@ -73,6 +74,8 @@ class Service:
             session.queued.pop(want.number, None)
             entries.append(self._unhold(session, want.number) or self._filler.start(session, want))
         self._make_room()
+        size = sum([entry.packing.size for entry in entries])
+        session.held_bytes += size
         session.callers += 1
         try:
             for at, entry in enumerate(entries):
@@ -88,6 +91,7 @@ class Service:
             session.dormant = True  # the read has failed, unless it comes back for more
             raise
         finally:
+            session.held_bytes -= size
             session.callers -= 1
             session.used_at = monotonic()
             for entry in entries:
@@ -105,6 +109,10 @@ class Service:
         if session := self._sessions.get(read_id):
             self._drop(session, numbers)
             self._read_ahead()
+
+    async def clear(self) -> None:
+        """Empty the cache."""
+        self._pool.shrink(0)
 
     async def lend(self, key: ObjectKey, ranges: Ranges) -> pa.Buffer | None:
         self._used_at = monotonic()
@@ -198,12 +206,12 @@ class Service:
         filler, gate = self._filler, self._admission.gate
         for session in active:
             fits = session.read.size <= self._memory * 0.9 and session.read.settings.cache
-            share = self._memory * (0.5 if fits else _READ_AHEAD_SHARE) / len(active)
+            share = self._memory * (0.5 if fits else READ_AHEAD_SHARE) / len(active)
             while session.queued and filler.open_entries < 2 * gate.permits + 256:
                 want = next(iter(session.queued.values()))
                 size = total(want.ranges)
                 span = max(_LEAST_OPEN_SPAN, 0.25 * filler.fetcher.learner(want.store).throughput)
-                if session.ahead and (session.ahead_bytes + size > share or filler.open_span > span):
+                if session.held_bytes and (session.held_bytes + size > share or filler.open_span > span):
                     break
                 if self._pool.pinned_size + size > self._memory:
                     break
@@ -212,16 +220,16 @@ class Service:
 
     def _hold(self, session: Session, number: int, entry: Entry) -> None:
         session.ahead[number] = entry
-        session.ahead_bytes += entry.packing.size
+        session.held_bytes += entry.packing.size
 
     def _unhold(self, session: Session, number: int) -> Entry | None:
         if entry := session.ahead.pop(number, None):
-            session.ahead_bytes -= entry.packing.size
+            session.held_bytes -= entry.packing.size
         return entry
 
     def _unpin(self, session: Session, entry: Entry) -> None:
         too_large = session.read.size > self._memory * 0.9
-        self._pool.unpin(entry, int(self._memory * (1 - _READ_AHEAD_SHARE)) if too_large else None)
+        self._pool.unpin(entry, int(self._memory * (1 - READ_AHEAD_SHARE)) if too_large else None)
 
     def _make_room(self) -> None:
         for session in sorted(self._sessions.values(), key=lambda session: session.used_at):

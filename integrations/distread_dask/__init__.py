@@ -1,0 +1,10 @@
+"""distread for Dask. Importing it makes `dd.read_parquet(engine="distread")` work."""
+
+from distread_dask import backend
+from distread_dask.cluster import shutdown
+from distread_dask.frames import broadcast_join, from_scan, read_parquet
+from distread_dask.streams import preload, to_batches
+
+__all__ = ["broadcast_join", "from_scan", "preload", "read_parquet", "shutdown", "to_batches"]
+
+backend.register_engine()

@@ -157,7 +157,7 @@ class DistreadDatasource(Datasource):
         files = spec.discover().catalog.files
         if (
             self._num_blocks
-            and 1 < count
+            and count > 1
             and (count > len(files) or any(isinstance(s, Filter) for s in spec.steps))
         ):
             # Ray splits blocks to reach the number asked for, if it knows that there are too few tasks.

@@ -1,0 +1,113 @@
+"""This process's place in a Dask cluster, if it has one: joining its budget, reaching services, and leaving."""
+
+from __future__ import annotations
+
+import weakref
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import distributed
+from dask.base import get_scheduler
+from distributed.comm import get_address_host
+
+from distread.execution import builds
+from distread.execution.job import Port, local_port
+from distread.execution.spec import Topology
+from distread.execution.stats import ByRead, ledger
+from distread.planning.slices import BLOCK_BYTES
+from distread.runtime.cluster import Alone
+from distread.runtime.host import host
+from distread_dask.plugins import NAME, CoordinatorPlugin, ServicePlugin, Wire
+
+_wires: weakref.WeakKeyDictionary[Any, Wire] = weakref.WeakKeyDictionary()
+
+
+def current_client() -> Any:
+    """The client that `compute` would use, or None on a local scheduler."""
+    client = getattr(get_scheduler(), "__self__", None)
+    if client is None and this_worker():
+        client = distributed.get_client()
+    return client if isinstance(client, distributed.Client) and not client.asynchronous else None
+
+
+def this_worker() -> Any:
+    try:
+        return distributed.get_worker()
+    except ValueError:
+        return None
+
+
+def attach() -> Wire | None:
+    """Install the plugins, and bring this process's own requests under the cluster's budget."""
+    if (client := current_client()) is None:
+        return None
+    if client not in _wires:
+        client.register_plugin(CoordinatorPlugin())
+        client.register_plugin(ServicePlugin())
+        _wires[client] = Wire(weakref.proxy(client), "client")
+    wire = _wires[client]
+    ledger.sources["dask"] = gather_counts
+    if not this_worker() and not any(
+        worker.status.name == "running" for worker in distributed.Worker._instances
+    ):
+        local_port("join", wire).result()  # else the service here is already a worker's
+    return wire
+
+
+def workers(wire: Wire) -> dict[str, Any]:
+    found: dict[str, Any] = wire.node.nthreads()
+    return found
+
+
+def topology(wire: Wire | None, block_bytes: int = BLOCK_BYTES) -> Topology:
+    if wire is None:
+        return Topology(block_bytes=block_bytes)
+    threads = workers(wire)
+    hosts = {get_address_host(address) for address in threads}
+    return Topology(
+        max(1, sum(threads.values())), max(1, len(threads)), max(1, len(hosts)), False, block_bytes
+    )
+
+
+def port(wire: Wire, address: str) -> Port:
+    def call(method: str, *args: Any) -> Future[Any]:
+        return host().submit(wire.ask_worker(address, method, *args))
+
+    return call
+
+
+def tell_all(wire: Wire, method: str, *args: Any) -> list[Any]:
+    """Call each worker's service, and return the answers of those that gave one."""
+    answers = []
+    for call in [port(wire, address)(method, *args) for address in workers(wire)]:
+        with suppress(OSError):
+            answers.append(call.result(10))
+    return answers
+
+
+def gather_counts() -> dict[str, ByRead]:
+    live = [wire for client, wire in list(_wires.items()) if client.status == "running"]
+    return {
+        name: counts
+        for wire in live
+        for answer in tell_all(wire, "counts")
+        for name, counts in answer.items()
+    }
+
+
+def _forget() -> None:
+    local_port("clear").result()
+    builds.tables.clear()
+    builds.indexes.clear()
+
+
+def shutdown() -> None:
+    """Remove distread's plugins from the cluster, and free their caches. A later read installs them again."""
+    ledger.hear(gather_counts())
+    if (client := current_client()) is not None and _wires.pop(client, None):
+        client.run(_forget)
+        client.unregister_worker_plugin(NAME)
+        client.unregister_scheduler_plugin(NAME)
+    local_port("join", Alone()).result()
+    _forget()

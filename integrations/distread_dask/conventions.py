@@ -1,0 +1,63 @@
+"""How `dd.read_parquet` chooses files and reads folder names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+from dask.utils import natural_sort_key
+
+from distread.errors import UnsupportedError
+from distread.planning.partitions import Texts, typed_value
+from distread.planning.source import ROW_NUMBER, Conventions, File
+from distread.storage.store import Store
+
+
+class DaskConventions(Conventions):
+    made_up: ClassVar[dict[str, str]] = {ROW_NUMBER: ROW_NUMBER}
+
+    def __init__(self, partitioning: Any, extensions: str | tuple[str, ...] | None) -> None:
+        if isinstance(partitioning, dict):
+            partitioning = ds.partitioning(**partitioning)
+        self._directories = isinstance(partitioning, ds.DirectoryPartitioning)
+        if not (
+            partitioning in (None, "hive")
+            or isinstance(partitioning, ds.HivePartitioning | ds.DirectoryPartitioning)
+        ):
+            if not (isinstance(partitioning, ds.PartitioningFactory) and partitioning.type_name == "hive"):
+                raise UnsupportedError("dataset['partitioning'] must be 'hive', None, or have a schema")
+            partitioning = "hive"
+        super().__init__(partitioning is not None, getattr(partitioning, "schema", None))
+        self._extensions = extensions
+        self._folders: dict[str, Texts] = {}
+
+    def texts(self, store: Store, folder: str, base: str) -> Texts:
+        if self._directories and self.partition_schema:
+            names = self.partition_schema.names
+            return dict(zip(names, folder.split("/")[-1 - len(names) : -1], strict=False))
+        self._folders[folder] = super().texts(store, folder, "")
+        return self._folders[folder]
+
+    def partition_type(self, name: str, texts: Collection[str | None]) -> pa.DataType:
+        if self.partition_schema is not None:
+            return self.partition_schema.field(name).type
+        values = [text for text in texts if text is not None]
+        whole = all(re.fullmatch(r"-?\d+", text) and -(2**31) <= int(text) < 2**31 for text in values)
+        return pa.int32() if values and whole else pa.string()
+
+    def categories(self, field: pa.Field) -> pa.Array:
+        """A partition column's values, in the order of their folders; none if the user gave its type."""
+        texts = dict.fromkeys(self._folders[folder].get(field.name) for folder in sorted(self._folders))
+        values = [typed_value(field.name, text, field.type) for text in texts if text is not None]
+        return pa.array([] if self.partition_schema is not None else values, field.type).unique()
+
+    def accepts(self, file: File, named: bool) -> bool:
+        if named:
+            return file.path.rpartition("/")[2] not in ("_metadata", "_common_metadata", "_SUCCESS")
+        return not self._extensions or file.path.endswith(self._extensions)
+
+    def arrange(self, files: list[File]) -> list[File]:
+        return sorted(files, key=lambda file: natural_sort_key(file.path))

@@ -1,0 +1,144 @@
+"""From Arrow to the pandas frames that stock Dask would give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from dask.dataframe.utils import pyarrow_strings_enabled
+
+from distread.errors import ArgumentError, SchemaError
+from distread.execution.frames import rounded_by_floats, without_view_columns
+from distread.planning.source import ROW_NUMBER
+from distread_dask import masks, private
+
+
+@dataclass
+class Conversion:
+    dtype_backend: str | None = None
+    categories: Any = None
+    arrow_to_pandas: dict[str, Any] = field(default_factory=dict)
+    partition_keys: dict[str, pa.Array] = field(default_factory=dict)
+    convert_string: bool = field(default_factory=pyarrow_strings_enabled)
+    index: list[Any] = field(default_factory=list)  # the stored columns that make the index
+    index_names: list[Any] = field(default_factory=lambda: [None])
+    stored_names: dict[Any, str] = field(default_factory=dict)  # where pandas renames a column
+
+    def __post_init__(self) -> None:
+        if self.dtype_backend not in (None, "pyarrow", "numpy_nullable"):
+            raise ArgumentError(
+                f"dtype_backend must be 'pyarrow', 'numpy_nullable' or None, not {self.dtype_backend!r}"
+            )
+
+    def settle(self, schema: pa.Schema, index: Any = None) -> pd.DataFrame:
+        """Work out the index, as stock Dask does, and return the empty frame that describes all partitions."""
+        schema = without_view_columns(schema.empty_table()).schema
+        options = {"dtype_backend": self.dtype_backend, "convert_string": self.convert_string}
+        info = {
+            "schema": schema,
+            "physical_schema": pa.schema([f for f in schema if f.name not in self.partition_keys]),
+            "index": [index] if index and isinstance(index, str) else index,
+            "categories": self.categories,
+            "partitions": [
+                private.PartitionObj(name, keys.to_pandas()) for name, keys in self.partition_keys.items()
+            ],
+            "partition_names": list(self.partition_keys),
+            "kwargs": options | {"arrow_to_pandas": self.arrow_to_pandas},
+        }
+        try:
+            meta, names, _ = private.set_index_columns(
+                private.create_meta(info), info["index"], None, index is None
+            )
+        except (KeyError, ValueError) as error:
+            raise ArgumentError(
+                f"index= or categories= doesn't fit the columns {schema.names[:20]}: {error}"
+            ) from None
+        if meta.index.name == private.NONE_LABEL:
+            meta.index.name = None
+        self.categories, self.index_names = info["categories"], list(meta.index.names)
+        stored = [
+            name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)
+        ]
+        self.index = [name for name in names or () if name in schema.names]
+        if names and len(self.index) < len(names):  # levels with no name are stored under made-up ones
+            self.index = [name for name in stored if name in schema.names]
+        # With index=False an unnamed index becomes a column called "index".
+        renamed = [name for name in meta.columns if name not in schema.names]
+        self.stored_names = dict(zip(renamed, [n for n in stored if n not in meta.columns], strict=False))
+        return meta
+
+    def to_read(self, columns: Sequence[Any]) -> list[str]:
+        return list(
+            dict.fromkeys([*(self.stored_names.get(name, str(name)) for name in columns), *self.index])
+        )
+
+    def convert(
+        self, table: pa.Table, meta: Any, applied: Sequence[masks.Mask] = (), labels: tuple[int, int] = (0, 1)
+    ) -> Any:
+        """`meta` has the columns wanted. `labels` are the start and step of a default index."""
+        positions = table[ROW_NUMBER].to_numpy() if ROW_NUMBER in table.column_names else None
+        table = self._prepare(table if positions is None else table.drop_columns([ROW_NUMBER]))
+        categories = [name for name in self.categories or () if name in table.column_names]
+        frame = private.table_to_pandas(
+            table,
+            categories,
+            self.dtype_backend,
+            self.convert_string,
+            arrow_to_pandas=dict(self.arrow_to_pandas),
+        )
+        if self.dtype_backend != "pyarrow":
+            _refuse_rounding(table, frame)
+        frame = self._set_index(frame, table)
+        for mask in applied:
+            frame = frame[masks.evaluate(mask, frame)]
+        if not self.index:
+            start, step = (0, 1) if applied else labels
+            frame.index = (
+                pd.RangeIndex(start, start + step * len(frame), step)
+                if positions is None
+                else pd.Index(start + step * positions, np.int64)
+            )
+        frame.index.names = self.index_names
+        if meta.ndim == 1:
+            return frame[meta.name]
+        if not frame.columns.equals(meta.columns):
+            frame = frame[list(meta.columns)]
+        frame.columns = meta.columns
+        return frame
+
+    def _prepare(self, table: pa.Table) -> pa.Table:
+        table = without_view_columns(table)
+        for name, keys in self.partition_keys.items():
+            if len(keys) and (at := table.schema.get_field_index(name)) >= 0:
+                codes = pc.index_in(table[name], keys).combine_chunks()
+                table = table.set_column(at, name, pa.DictionaryArray.from_arrays(codes, keys))
+        return table
+
+    def _set_index(self, frame: pd.DataFrame, table: pa.Table) -> pd.DataFrame:
+        for name, keys in self.partition_keys.items():
+            if len(keys) and name in frame.columns and not isinstance(frame[name].dtype, pd.CategoricalDtype):
+                frame[name] = table[name].to_pandas().array
+        stored = [
+            n
+            for n in (table.schema.pandas_metadata or {}).get("index_columns", ())
+            if n in table.column_names
+        ]
+        if stored == self.index:
+            return frame
+        if stored:
+            frame = frame.reset_index()
+        return frame.set_index(self.index) if self.index else frame
+
+
+def _refuse_rounding(table: pa.Table, frame: pd.DataFrame) -> None:
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if rounded_by_floats(column) and (name not in frame.columns or frame[name].dtype in (float, object)):
+            raise SchemaError(
+                f"column {name!r} has integers above 2^53 beside nulls, and NumPy's floats would round them. "
+                "Pass dtype_backend='pyarrow'"
+            )

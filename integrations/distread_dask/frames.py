@@ -1,0 +1,169 @@
+"""The functions that give a Dask DataFrame."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from dask.tokenize import tokenize
+
+import distread
+from distread import ArgumentError, Scan, UnsupportedError
+from distread.execution.spec import digest_steps
+from distread.execution.table_join import TableJoin, whole_build
+from distread.planning import paths
+from distread.planning.query import Select
+from distread.planning.source import ROW_NUMBER
+from distread.scan import SCAN_OPTIONS, Names, make_join
+from distread_dask import cluster, masks, partitioning
+from distread_dask.conventions import DaskConventions
+from distread_dask.conversion import Conversion
+from distread_dask.expression import Frame, ReadDistread
+from distread_dask.joining import BroadcastJoin, FrameJoin
+from distread_dask.launch import share
+from distread_dask.partitioning import Partition
+from distread_dask.private import new_collection, nodes
+from distread_dask.tasks import LoadBuild
+
+
+def read_parquet(
+    path: Any = None,
+    columns: Any = None,
+    filters: Any = None,
+    categories: Any = None,
+    index: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    dtype_backend: str | None = None,
+    calculate_divisions: bool | None = False,
+    ignore_metadata_file: bool = False,
+    metadata_task_size: int | None = None,
+    split_row_groups: bool | int | str = "infer",
+    blocksize: int | str | None = "default",
+    aggregate_files: bool | str | None = None,
+    parquet_file_extension: str | tuple[str, ...] | None = (".parq", ".parquet", ".pq"),
+    filesystem: Any = "fsspec",
+    engine: Any = None,
+    arrow_to_pandas: Mapping[str, Any] | None = None,
+    dataset: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """In place of `dd.read_parquet`. It also takes the options of `distread.scan`.
+
+    Footers are always read from the files themselves, by the I/O service, so `ignore_metadata_file`
+    and `metadata_task_size` have nothing to change.
+    """
+    dataset = dict(dataset or {})
+    filesystem = dataset.pop("filesystem", filesystem)
+    ours = {name: options.pop(name) for name in (*SCAN_OPTIONS, "merge_schema") if name in options}
+    ours["schema"] = dataset.pop("schema", None) or options.pop("schema", None)
+    layout = dataset.pop("partitioning", "hive")
+    refused = [
+        *(name for name, value in options.items() if value != {}),
+        *(f"dataset[{name!r}]" for name in dataset),
+    ]
+    if refused or engine not in (None, "distread", "pyarrow", "auto"):
+        raise UnsupportedError(
+            f"distread can't honour {', '.join(refused) or f'engine={engine!r}'}: it opens and decodes files in its own way"
+        )
+    if not (isinstance(split_row_groups, int) or split_row_groups in ("infer", "adaptive", None)):
+        raise ArgumentError(
+            f"split_row_groups must be a bool, a count, 'infer' or 'adaptive', not {split_row_groups!r}"
+        )
+    if isinstance(filesystem, str) and filesystem.lower() not in ("fsspec", "arrow", "pyarrow"):
+        raise ArgumentError(
+            f"Expected fsspec.AbstractFileSystem, a pyarrow filesystem, 'fsspec' or 'arrow', got {filesystem!r}"
+        )
+
+    cluster.attach()
+    is_folder = not isinstance(path, list | tuple | set) and not paths.is_pattern(str(path))
+    conventions = DaskConventions(layout, parquet_file_extension if is_folder else None)
+    scan = distread.scan(
+        path,
+        filters=masks.from_filters(filters) if filters is not None and filters != [] else None,
+        storage_options=storage_options or None,
+        filesystem=None if isinstance(filesystem, str) else filesystem,
+        partitioning=conventions,
+        **ours,
+    )
+    catalog, schema = scan.spec.discover().catalog, scan.schema
+    schema = schema.remove(schema.get_field_index(ROW_NUMBER))
+    in_folders = [name for name in catalog.partition_names if name not in catalog.stored_names]
+    keys = {name: conventions.categories(schema.field(name)) for name in in_folders}
+    conversion = Conversion(dtype_backend, categories, dict(arrow_to_pandas or {}), keys)
+    meta = conversion.settle(schema, index)
+
+    divide_on = conversion.index[0] if calculate_divisions and len(conversion.index) == 1 else None
+    arrangement = split_row_groups, blocksize, aggregate_files, divide_on
+    partitions = partitioning.stock_partitions(scan.spec, *arrangement, filtered=bool(scan.spec.steps))
+    divisions = partitioning.divisions(partitions, schema.field(divide_on).type) if divide_on else None
+    source = _source(scan, partitions, divisions, conversion, meta, arrangement, is_stock=True)
+    chosen = None if columns is None else list(columns) if isinstance(columns, list | tuple) else [columns]
+    if unknown := [name for name in chosen or () if name not in meta.columns]:
+        raise ColumnError(
+            f"The following columns were not found in the dataset {unknown}. Its columns are {list(meta.columns)[:20]}"
+        )
+    return new_collection(ReadDistread(source, chosen, _series=isinstance(columns, str)))
+
+
+class ColumnError(ArgumentError, KeyError):
+    """Stock Dask raises a KeyError here."""
+
+
+def from_scan(scan: Scan, *, dtype_backend: str | None = None, index: Any = None) -> Any:
+    """The scan's rows as a DataFrame, in partitions of about equal work."""
+    if not isinstance(scan, Scan):
+        raise ArgumentError(f"from_scan takes a distread.Scan, not {type(scan).__name__}")
+    topology = cluster.topology(cluster.attach())
+    conversion = Conversion(dtype_backend)
+    meta = conversion.settle(scan.schema, index)
+    partitions = partitioning.balanced_partitions(scan.spec, topology)
+    return new_collection(
+        ReadDistread(_source(scan, partitions, None, conversion, meta, topology, is_stock=False))
+    )
+
+
+def broadcast_join(
+    df: Any,
+    build: Any,
+    on: Names | None = None,
+    how: str = "inner",
+    *,
+    dtype_backend: str | None = None,
+    **options: Any,
+) -> Any:
+    """Join any DataFrame with a table that fits in memory. The other arguments are those of `Scan.join`."""
+    wire, join = cluster.attach(), make_join(build, on, how, **options)
+    read, columns = df.expr.simplify(), list(df.columns)
+    read = read.frame if isinstance(read, nodes.Projection) else read
+    if isinstance(read, ReadDistread) and not (
+        read.masks or read.source.conversion.index or read.source.conversion.stored_names
+    ):
+        source, scan = read.source, Scan(read.source.scan.spec.then(Select(tuple(columns)), join))
+        keys = {name: keys for name, keys in source.conversion.partition_keys.items() if name in columns}
+        conversion = replace(source.conversion, partition_keys=keys, categories=None)
+        same_dtypes = dtype_backend in (None, conversion.dtype_backend) and set(columns) <= set(
+            scan.schema.names
+        )
+        if same_dtypes and (meta := conversion.settle(scan.schema))[columns].dtypes.equals(df.dtypes):
+            joined = _source(scan, source.partitions, None, conversion, meta, source.token, is_stock=False)
+            return new_collection(ReadDistread(joined, _partitions=read.operand("_partitions")))
+    side, table = whole_build(join)
+    name = tokenize(digest_steps([join]), dtype_backend)
+    joiner = FrameJoin(TableJoin(join, table), join._replace(build=None), Conversion(dtype_backend), name)
+    return new_collection(BroadcastJoin(joiner, df.expr, LoadBuild(share(side, table, wire))))
+
+
+def _source(
+    scan: Scan,
+    partitions: list[Partition],
+    divisions: tuple[Any, ...] | None,
+    conversion: Conversion,
+    meta: Any,
+    arrangement: object,
+    is_stock: bool,
+) -> Frame:
+    token = tokenize(
+        scan.spec.fingerprint(), scan.spec.preferences.max_usd, meta, vars(conversion), arrangement, is_stock
+    )
+    return Frame(scan, partitions or [Partition()], divisions, conversion, meta, token, is_stock)

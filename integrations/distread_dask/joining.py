@@ -1,0 +1,78 @@
+"""A broadcast join on partitions that some other reader made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from distread.errors import ArgumentError
+from distread.execution.table_join import TableJoin
+from distread.planning.query import Join
+from distread_dask.conversion import Conversion
+from distread_dask.private import nodes
+
+
+@dataclass(frozen=True, repr=False)
+class FrameJoin:
+    """Only the keys go through Arrow, so the probe side's other columns keep their dtypes."""
+
+    joiner: TableJoin
+    join: Join
+    conversion: Conversion
+    name: str
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+    def apply(self, frame: pd.DataFrame, build: pa.Table | None) -> pd.DataFrame:
+        """With no build table, it describes the result."""
+        if missing := [name for name in self.join.left_on if name not in frame.columns]:
+            raise ArgumentError(
+                f"the probe side has no column {missing[0]!r}. Its columns are {list(frame.columns)[:20]}"
+            )
+        # Each other column is stood in for by row numbers, so that it is named as in any join.
+        rows = pa.array(np.arange(len(frame)))
+        columns = {
+            str(name): _key(frame[name]) if name in self.join.left_on else rows for name in frame.columns
+        }
+        table = pa.table({**columns, "\0": rows})
+        joined = (
+            self.joiner.schema(table.schema).empty_table()
+            if build is None
+            else self.joiner(table, lambda: build)
+        )
+        left = frame.iloc[joined["\0"].to_numpy()]
+        names = dict(zip(map(str, frame.columns), joined.column_names, strict=False))
+        left.columns = [name if names[str(name)] == str(name) else names[str(name)] for name in frame.columns]
+        added = joined.select(range(table.num_columns, joined.num_columns))
+        right = self.conversion.convert(added, pd.DataFrame(columns=added.column_names))
+        result = pd.concat([left.reset_index(drop=True), right], axis=1) if added.num_columns else left
+        result.index = left.index if any(left.index.names) else pd.RangeIndex(len(result))
+        return result
+
+
+def _key(values: pd.Series) -> pa.Array:
+    # The categories of an empty frame are placeholders, and say nothing of the real ones' type.
+    untyped = not len(values) and (values.dtype == object or isinstance(values.dtype, pd.CategoricalDtype))
+    return pa.nulls(0) if untyped else pa.array(values, from_pandas=True)
+
+
+class BroadcastJoin(nodes.Blockwise):
+    _parameters = ["join", "frame", "build"]  # noqa: RUF012
+    operation = staticmethod(FrameJoin.apply)
+
+    @cached_property
+    def _meta(self) -> Any:
+        return self.join.apply(self.frame._meta, None)
+
+    def _broadcast_dep(self, dependency: Any) -> bool:
+        return bool(dependency._name == self.build._name)
+
+    def _divisions(self) -> tuple[Any, ...]:
+        keeps_index = any(self.frame._meta.index.names)
+        return tuple(self.frame.divisions) if keeps_index else (None,) * (self.frame.npartitions + 1)

@@ -1,0 +1,147 @@
+"""Which row groups of which files make each partition of a DataFrame."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from dask.utils import parse_bytes
+
+from distread.execution.spec import Spec, Topology
+from distread.execution.survey import RowGroup, Surveyed, decoded_per_byte, survey
+from distread.planning.files import SMALL_FILE
+from distread.planning.literals import to_arrow
+from distread.planning.slices import PIECE_WORK, divide, slice_count
+from distread_dask.private import aggregation_depth
+
+_DEFAULT_BLOCKSIZE = "256MiB"
+
+
+@dataclass
+class Partition:
+    spans: list[tuple[int, range | None]] = field(
+        default_factory=list
+    )  # a file's position, and its row groups
+    groups: list[RowGroup] = field(default_factory=list)  # where the footers were read
+    labels: tuple[int, int] = 0, 1  # the start and step of a default index
+
+    def add(self, position: int, group: RowGroup) -> None:
+        first = group.number
+        if self.spans and self.spans[-1][0] == position and (earlier := self.spans.pop()[1]):
+            first = earlier.start
+        self.spans.append((position, range(first, group.number + 1)))
+        self.groups.append(group)
+
+
+def stock_partitions(
+    spec: Spec, split: Any, blocksize: Any, aggregate: Any, divide_on: str | None, filtered: bool
+) -> list[Partition]:
+    """Those that `dd.read_parquet` makes with these options."""
+    found = spec.discover()
+    depth = aggregation_depth(aggregate, found.catalog.partition_names)
+    size = None
+    if split in ("infer", "adaptive") and blocksize:
+        size = parse_bytes(_DEFAULT_BLOCKSIZE if blocksize == "default" else blocksize)
+        first = next(iter(found.sample.values()), None)
+        if (
+            split == "infer"
+            and not aggregate
+            and (not first or sum(g.byte_size or 0 for g in first.row_groups()) <= 2 * size)
+        ):
+            size = None
+    count = None if isinstance(split, str) or not split else int(split)
+    labelled = not filtered and any(
+        _labels((f.schema.arrow.metadata or {}).get(b"pandas")) != (0, 1) for f in found.sample.values()
+    )
+    everywhere = bool(size or count or divide_on or labelled)
+
+    def needs_footer(file: Any) -> bool:
+        # A small file's footer would be fetched again with its rows, so a filter alone doesn't ask for it.
+        return everywhere or (filtered and (file.info.size > SMALL_FILE or file[:2] in found.sample))
+
+    files = [
+        item
+        for item in survey(spec, needs_footer, divide_on)
+        if item.groups != [] or not (filtered or everywhere)
+    ]
+    if not (size or count):
+        return [
+            Partition(
+                [(f.position, None)], f.groups or [], _labels(f.pandas_metadata) if labelled else (0, 1)
+            )
+            for f in files
+        ]
+    partitions: list[Partition] = []
+    previous, held = None, 0
+    for item in files:
+        for group in item.groups or ():
+            adjoins = previous is item or (previous and _may_join(previous, item, depth))
+            if not (
+                adjoins
+                and (len(partitions[-1].groups) < count if count else held + group.byte_size <= (size or 0))
+            ):
+                partitions.append(Partition())
+                held = 0
+            partitions[-1].add(item.position, group)
+            previous, held = item, held + group.byte_size
+    return partitions
+
+
+def _may_join(left: Surveyed, right: Surveyed, depth: bool | int | None) -> bool:
+    if not depth or depth is True:
+        return bool(depth)
+    return left.file.path.split("/")[:-depth] == right.file.path.split("/")[:-depth]
+
+
+def _labels(pandas_metadata: bytes | None) -> tuple[int, int]:
+    index = json.loads(pandas_metadata).get("index_columns") if pandas_metadata else None
+    is_range = index and len(index) == 1 and isinstance(index[0], dict)
+    return (index[0]["start"], index[0]["step"]) if index and is_range else (0, 1)
+
+
+def balanced_partitions(spec: Spec, topology: Topology) -> list[Partition]:
+    """Slices of about equal work: small files are packed together, and a large one is spread out."""
+    expansion = decoded_per_byte(spec)
+    stored = sum(file.info.size for file in spec.discover().catalog.files)
+    largest = min(topology.block_bytes, max(8 << 20, stored * expansion / topology.slots / 2))
+    units: list[tuple[int, RowGroup | None]] = []
+    sizes: list[float] = []
+    for item in survey(
+        spec, lambda file: file.info.size * expansion > largest and file.info.size > SMALL_FILE
+    ):
+        rows = sum(group.rows for group in item.groups or ())
+        for group in [None] if item.groups is None else item.groups:
+            units.append((item.position, group))
+            sizes.append(item.file.info.size * expansion * (group.rows / rows if group else 1))
+    weights = [size + PIECE_WORK for size in sizes]
+    # Every slot should have a second slice to fetch while it decodes the first, however few rows match.
+    count = slice_count(sum(weights) + stored / 8, sum(sizes), topology.slots, topology.block_bytes)
+    partitions = []
+    for run in divide(units, weights, count):
+        partitions.append(partition := Partition())
+        for position, group in run:
+            if group:
+                partition.add(position, group)
+            else:
+                partition.spans.append((position, None))
+    return partitions
+
+
+def divisions(partitions: Sequence[Partition], type_: pa.DataType) -> tuple[Any, ...] | None:
+    """From the index column's statistics, if the partitions are in its order."""
+    edges, highest = [], None
+    for partition in partitions:
+        facts = [group.facts for group in partition.groups]
+        if not facts or any(known.low is None or known.high is None for known in facts):
+            return None
+        edges.append(min(known.low for known in facts))
+        if highest is not None and edges[-1] < highest:
+            return None
+        highest = max(known.high for known in facts)
+        highest = highest.rstrip(b"\xff") if isinstance(highest, bytes) else highest
+    values = to_arrow([*edges, highest], type_).to_pylist() if edges else []
+    return tuple(pd.Timestamp(value) if pa.types.is_timestamp(type_) else value for value in values) or None

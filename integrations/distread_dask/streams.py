@@ -1,0 +1,91 @@
+"""Reads that the cluster runs for a caller, with no DataFrame: streaming batches, and warming the pool."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import distributed
+import pyarrow as pa
+from distributed.comm import get_address_host, get_local_address_for
+
+from distread import Scan
+from distread.execution import relay
+from distread.execution.parcels import Orders, Parcel, pack
+from distread.planning.pieces import Piece
+from distread.planning.slices import BLOCK_BYTES
+from distread_dask import cluster
+from distread_dask.launch import Launch, SharedBuild, rows
+from distread_dask.plugins import Slice
+
+
+def _send(own: Slice, orders: Orders, *tables: pa.Table) -> Parcel:
+    node = get_address_host(distributed.get_worker().address)
+    return pack(partial(rows, own, tables), own.job.pipeline.schema, node, orders)
+
+
+class _Remote:
+    def __init__(self, launch: Launch, client: Any) -> None:
+        self._client, self._job, self.pieces = client, launch.job, launch.pieces
+        self.slots, self.nodes = launch.topology.slots, launch.topology.nodes
+        worker = cluster.this_worker()
+        self.node = get_address_host(
+            worker.address if worker else get_local_address_for(client.scheduler.address)
+        )
+        self._builds = [
+            client.submit(SharedBuild.load, build, key=f"distread-build-{build.token}")
+            for build in launch.builds
+        ]
+        self._submitted = 0
+
+    def submit(self, pieces: list[Piece], orders: Orders) -> Any:
+        key = f"distread-stream-{uuid.uuid4().hex}"
+        self._submitted += 1
+        own = Slice(self._job, pieces, key)
+        return self._client.submit(_send, own, orders, *self._builds, key=key, priority=-self._submitted)
+
+    def wait(self, handle: Any) -> None:
+        distributed.wait(handle)
+
+    def fetch(self, handle: Any) -> Parcel:
+        parcel: Parcel = self._client.gather(handle, direct=True)
+        return parcel
+
+
+def to_batches(
+    scan: Scan, *, compression: str = "auto", on_block: Callable[[relay.Block], None] | None = None
+) -> pa.RecordBatchReader:
+    """The cluster fetches, decodes and filters, and the caller gets the batches in order."""
+    if cluster.attach() is None:
+        return scan.to_batches()
+
+    @contextmanager
+    def connect() -> Iterator[_Remote]:
+        # A task that waits for other tasks must give up its thread.
+        with (
+            distributed.worker_client()
+            if cluster.this_worker()
+            else nullcontext(cluster.current_client()) as client
+        ):
+            launch = Launch(scan.spec, relay.BLOCK_BYTES)
+            scan.last_run = launch.run.record
+            try:
+                yield _Remote(launch, client)
+            finally:
+                launch.run.record.end()
+
+    return relay.relay(connect, scan.schema, compression, on_block)
+
+
+def preload(scan: Scan) -> None:
+    """Fetch the read's bytes into the workers' pools, a share on each."""
+    if (wire := cluster.attach()) is None:
+        scan.preload()
+        return
+    launch = Launch(scan.spec, BLOCK_BYTES)
+    scan.last_run = launch.run.record
+    launch.run.preload([cluster.port(wire, address) for address in cluster.workers(wire)], launch.pieces)
+    launch.run.record.end()

@@ -1,0 +1,156 @@
+"""A planned read as Dask tasks.
+
+Where partitions are smaller than a slice, one task reads a slice and cheap tasks hand out its
+partitions. So the DataFrame keeps its partitions, and the workers still fetch in bulk.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from distread.execution.job import gather_small
+from distread.planning.pieces import Piece
+from distread.planning.slices import divide, slice_count, work
+from distread_dask.conversion import Conversion
+from distread_dask.launch import Launch, SharedBuild, rows
+from distread_dask.masks import Mask
+from distread_dask.partitioning import Partition
+from distread_dask.plugins import Slice
+from distread_dask.private import BlockwiseIO, DataNode, Expr, PartitionsFiltered, Task, TaskRef
+
+# With fewer dependencies than this, the scheduler takes a group of tasks for roots and ignores where their data is.
+_LEAST_SLICES = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Converter:
+    conversion: Conversion
+    meta: Any
+    masks: tuple[Mask, ...]
+    name: str
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, repr=False)
+class Planned:
+    converter: Converter
+    slices: list[Slice]
+    slice_of: list[int]  # by partition of the lowered expression
+    places: list[tuple[int, tuple[int, int]]]  # likewise: its place in the pieces, and its default labels
+    divisions: tuple[Any, ...]
+
+    def __dask_tokenize__(self) -> tuple[str, int]:
+        return self.converter.name, len(self.slices)
+
+
+def read_slice(own: Slice, *builds: pa.Table) -> dict[int | None, pa.Table]:
+    """Rows by place, and under None the table for a place that has none."""
+    batches: dict[int, list[pa.RecordBatch]] = {}
+    for piece, batch in rows(own, builds):
+        batches.setdefault(piece.place, []).append(batch)
+    schema = own.job.pipeline.schema
+    tables = {
+        place: pa.Table.from_batches(gather_small(held, schema), schema) for place, held in batches.items()
+    }
+    return {None: pa.Table.from_batches([], schema), **tables}  # type: ignore[dict-item]
+
+
+def to_partition(
+    tables: dict[int | None, pa.Table], converter: Converter, place: tuple[int, tuple[int, int]]
+) -> Any:
+    return converter.conversion.convert(
+        tables.get(place[0], tables[None]), converter.meta, converter.masks, place[1]
+    )
+
+
+def read_partition(
+    own: Slice, converter: Converter, place: tuple[int, tuple[int, int]], *builds: pa.Table
+) -> Any:
+    return to_partition(read_slice(own, *builds), converter, place)
+
+
+class _Opaque(Expr):
+    """Its results aren't frames, and it is never fused: each must be made once, whoever needs it."""
+
+    _meta = None
+
+    def _divisions(self) -> tuple[None, ...]:
+        return None, None
+
+
+class LoadBuild(_Opaque):
+    _parameters = ["build"]  # noqa: RUF012
+
+    def _task(self, name: Any, index: int) -> Any:
+        return Task(name, SharedBuild.load, self.build)
+
+
+class ReadSlices(_Opaque):
+    _parameters = ["planned"]  # noqa: RUF012  (then a LoadBuild for each join)
+
+    def _divisions(self) -> tuple[None, ...]:
+        return (None,) * (len(self.planned.slices) + 1)
+
+    def _task(self, name: Any, index: int) -> Any:
+        return Task(name, read_slice, self.planned.slices[index], *_first_keys(self.dependencies()))
+
+
+class ReadPartitions(PartitionsFiltered, BlockwiseIO):
+    _parameters = ["planned", "_partitions"]  # noqa: RUF012  (then a ReadSlices, or a LoadBuild for each join)
+
+    @cached_property
+    def _name(self) -> str:
+        return f"read_parquet-{self.deterministic_token}"
+
+    @cached_property
+    def _meta(self) -> Any:
+        return self.planned.converter.meta
+
+    def _divisions(self) -> tuple[Any, ...]:
+        divisions: tuple[Any, ...] = self.planned.divisions
+        return divisions
+
+    def _filtered_task(self, name: Any, index: int) -> Any:
+        planned, needs = self.planned, self.dependencies()
+        at, place = planned.slice_of[index], DataNode(None, planned.places[index])
+        if needs and isinstance(needs[0], ReadSlices):
+            return Task(name, to_partition, TaskRef((needs[0]._name, at)), planned.converter, place)
+        return Task(name, read_partition, planned.slices[at], planned.converter, place, *_first_keys(needs))
+
+
+def _first_keys(expressions: Sequence[Any]) -> list[Any]:
+    return [TaskRef((expression._name, 0)) for expression in expressions]
+
+
+def lower(
+    launch: Launch,
+    converter: Converter,
+    chosen: list[int],
+    partitions: list[Partition],
+    divisions: tuple[Any, ...],
+    name: str,
+) -> Any:
+    by_place: dict[int, list[Piece]] = {place: [] for place in chosen}
+    for piece in launch.pieces:
+        by_place[piece.place].append(piece)
+    weights, slots = [1 + sum(map(work, pieces)) for pieces in by_place.values()], launch.topology.slots
+    count = slice_count(sum(weights), sum(piece.size for piece in launch.pieces), slots)
+    count = max(count, -(-_LEAST_SLICES // slots) * slots)
+    packed = len(by_place) >= 1.5 * count
+    runs = divide(list(by_place), weights, count if packed else len(by_place))
+    slices = [
+        Slice(launch.job, [piece for place in run for piece in by_place[place]], f"{name}-{run[0]}")
+        for run in runs
+    ]
+    slice_of = {place: at for at, run in enumerate(runs) for place in run}
+    places = [(place, partitions[place].labels) for place in chosen]
+    planned = Planned(converter, slices, [slice_of[place] for place in chosen], places, divisions)
+    builds = [LoadBuild(build) for build in launch.builds]
+    return ReadPartitions(planned, None, *([ReadSlices(planned, *builds)] if packed else builds))
