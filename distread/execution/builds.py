@@ -17,6 +17,7 @@ from distread.execution.ipc import to_ipc
 from distread.join.expiring import Expiring
 from distread.join.table import BuildTable
 from distread.parquet.arrow_types import plain
+from distread.parquet.schema import Path
 from distread.planning import predicate as p
 from distread.planning.binding import bind
 from distread.planning.literals import kind_of
@@ -87,22 +88,24 @@ def key_hints(pipeline: Pipeline, probe: Probe, table: pa.Table) -> list[p.Predi
     """What the build side's keys say about which probe rows can match."""
     hints: list[p.Predicate] = []
     for path, name in zip(probe.keys, probe.build_keys, strict=True):
-        field = pipeline.fields.get(path[0])
-        if probe.how not in ("inner", "semi") or field is None:
-            continue
-        type_ = field.type
-        for inner in path[1:]:
-            type_ = type_.field(inner).type
-        keys = plain(table[name])
-        if kind_of(type_) in (None, "float") or kind_of(keys.type) != kind_of(type_):
-            continue
-        few = len(pc.unique(keys[: 2 * _KEYS_WORTH_A_SET])) <= _KEYS_WORTH_A_SET
-        test: p.Predicate
-        if few and len(distinct := pc.unique(keys).drop_null()) <= _KEYS_WORTH_A_SET:
-            test = p.In(path, tuple(distinct))
-        else:
-            bounds = pc.min_max(keys)
-            test = p.And((p.Compare(path, ">=", bounds["min"]), p.Compare(path, "<=", bounds["max"])))
-        with suppress(ArgumentError):  # a key that Python can't hold
-            hints.append(p.Hint(bind(test, lambda _: type_)))  # noqa: B023
+        if probe.how in ("inner", "semi") and path[0] in pipeline.fields:
+            type_ = pipeline.fields[path[0]].type
+            for inner in path[1:]:
+                type_ = type_.field(inner).type
+            with suppress(ArgumentError):  # a key that Python can't hold
+                hints += p.conjuncts(p.Hint(_among(path, type_, plain(table[name]))))
     return hints
+
+
+def _among(path: Path, type_: pa.DataType, keys: pa.ChunkedArray) -> p.Predicate:
+    """A bound test that every one of the keys passes: their set if they are few, else their range."""
+    if kind_of(type_) in (None, "float", "duration") or kind_of(keys.type) != kind_of(type_):
+        return p.ALWAYS
+    few = len(pc.unique(keys[: 2 * _KEYS_WORTH_A_SET])) <= _KEYS_WORTH_A_SET
+    test: p.Predicate
+    if few and len(distinct := pc.unique(keys).drop_null()) <= _KEYS_WORTH_A_SET:
+        test = p.In(path, tuple(distinct))
+    else:
+        bounds = pc.min_max(keys)
+        test = p.And((p.Compare(path, ">=", bounds["min"]), p.Compare(path, "<=", bounds["max"])))
+    return bind(test, lambda _: type_)

@@ -95,7 +95,7 @@ class Dataset:
             return footer.schema
 
         while not sample:
-            candidates = [f for f in listing.files or [listing.spare] if f and f[:2] not in bad]
+            candidates = [f for f in listing.files or filter(None, [listing.spare]) if f[:2] not in bad]
             if not candidates:
                 raise BadFileError(
                     f"{source.describe()} has no readable file; the first of them is {min(bad.values())}"

@@ -41,8 +41,8 @@ def to_pandas(table: pa.Table, **options: Any) -> Any:
 
     table = without_view_columns(table)
     frame = table.to_pandas(**options)
+    exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
     for name in table.column_names:
         if name in frame.columns and frame[name].dtype in (float, object) and rounded_by_floats(table[name]):
-            exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
-            frame[name] = table[name].to_pandas(types_mapper=lambda t: exact.get(t) or pd.ArrowDtype(t)).array  # noqa: B023
+            frame[name] = table[name].to_pandas(types_mapper=lambda t: exact.get(t) or pd.ArrowDtype(t)).array
     return frame

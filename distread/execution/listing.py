@@ -123,7 +123,9 @@ class Lister:
         if page.cursor is None or not (filtered := filtered & keys):
             objects = await walker.span(base, page=page)
         else:
-            self._listing.spare = next(iter(self._files(store, self._data(page.objects, base), base)), None)
+            for spare in self._files(store, self._data(page.objects, base), base)[:1]:
+                self._listing.spare = spare
+                self._note(store, base, paths.folder_of(spare.info.key))  # for the keys of deeper levels
             may_match = partial(self._may_enter, store, base)
             objects = await walker.pruned(
                 base, sample, may_match, lambda f: bool(filtered - set(self._folder(store, base, f)[0]))

@@ -1,4 +1,4 @@
-"""Drives planning, a window of files at a time, so that the first pieces can run while the rest are planned."""
+"""Drives planning, a window of files at a time, so that the first pieces run while the rest are planned."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,26 +99,18 @@ class Planner:
 
     def windows(self, may_probe: bool = True) -> Iterator[list[Piece]]:
         done, number, limit = 0, 0, self._limit
-        size = (
-            1
-            if limit is not None
-            else _FIRST_PROBES
-            if self._files.probing and self._might_probe()
-            else _FIRST_WINDOW
-        )
+        size = self._first_window()
         while done < len(self._chosen) and (limit is None or limit > 0):
             window = self._chosen[done : done + size]
-            plans = host().run(map_together(lambda item: self._plan_file(*item, limit, may_probe), window))  # noqa: B023
+            plans = host().run(map_together(partial(self._plan_file, limit, may_probe), window))
             done += len(window)
             pieces = []
             for (_, file), (plan, footer) in zip(window, plans, strict=True):
                 self.counts.update(plan.pruned)
                 self.counts["probes"] += bool(plan.probe)
                 self.probes += plan.probe if not may_probe else []
-                self._probed, self._survived = (
-                    self._probed + plan.probed_bytes,
-                    self._survived + plan.surviving_bytes,
-                )
+                self._probed += plan.probed_bytes
+                self._survived += plan.surviving_bytes
                 for piece in plan.pieces:
                     pieces.append(piece._replace(number=number))
                     self._note_tail(pieces[-1], file, footer)
@@ -130,6 +123,11 @@ class Planner:
             if pieces:
                 yield pieces
             size = min(size * 4, _LATER_WINDOW) if limit is not None else _LATER_WINDOW
+
+    def _first_window(self) -> int:
+        if self._limit is not None:
+            return 1
+        return _FIRST_PROBES if self._files.probing and self._might_probe() else _FIRST_WINDOW
 
     def _might_probe(self) -> bool:
         """Asked of the first sampled file, so that a read with nothing to probe is planned in one window."""
@@ -189,8 +187,9 @@ class Planner:
         return fits and not self._query.pruning.parts and size * (1 - sizing.needed_share) < self._files.worth
 
     async def _plan_file(
-        self, at: int, file: File, limit: int | None, may_probe: bool
+        self, limit: int | None, may_probe: bool, chosen: tuple[int, File]
     ) -> tuple[FilePlan, Footer | None]:
+        at, file = chosen
         spans = _ALL if self._layout is None else self._layout[at]
         footer = self.found.sample.get(file[:2])
         if spans[0].groups is None and self._takes_whole(file):
@@ -227,6 +226,5 @@ class Planner:
                 lambda: [batch[0].to_numpy() for batch in reader.read(piece, data)]
             )
 
-        return np.concatenate(
-            [np.empty(0, np.int64), *(rows for piece in probe.pieces for rows in await matches(piece))]
-        )
+        found = [rows for piece in probe.pieces for rows in await matches(piece)]
+        return np.concatenate([np.empty(0, np.int64), *found])

@@ -39,7 +39,7 @@ class Walker:
     async def span(
         self, folder: str, after: str = "", stop: str = _AFTER_ALL, page: Page | None = None
     ) -> list[ObjectInfo]:
-        """The objects under `folder` with keys above `after` and up to `stop`. `page` is the first, if we have it."""
+        """The objects under `folder` with keys above `after` and up to `stop`, from its first `page` on."""
         page = page or await self.page(folder, after)
         found: list[ObjectInfo] = []
         pages = 1
@@ -89,7 +89,8 @@ class Walker:
 
         async def enter(run: list[str]) -> list[ObjectInfo]:
             if len(run) > 1:
-                return await self.span(folder, run[0], run[-1] + _AFTER_ALL)
+                spanned = await self.span(folder, run[0], run[-1] + _AFTER_ALL)
+                return [info for info in spanned if "/" in info.key[len(folder) :]]  # the level has the rest
             if undecided(run[0]) and not small:
                 return await self.pruned(run[0], sample, may_match, undecided)
             return await self.span(run[0])
@@ -99,7 +100,8 @@ class Walker:
     async def among(self, keys: Sequence[str]) -> dict[str, ObjectInfo]:
         """Look for files of one folder by listing it, for as long as that is cheaper than a GET each."""
         folder, after, last = paths.folder_of(keys[0]), paths.just_before(min(keys)), max(keys)
-        wanted, found, cursor = set(keys), {}, None
+        wanted, cursor = set(keys), None
+        found: dict[str, ObjectInfo] = {}
         for _ in range(len(keys) // 16 if self.ordered else 0):
             page = await self.page(folder, after, cursor)
             found |= {info.key: info for info in page.objects if info.key in wanted}

@@ -42,6 +42,13 @@ def _without_views(type_: pa.DataType) -> pa.DataType:
     return _LARGE.get(type_) or with_children(type_, lambda field: field.with_type(without_views(field.type)))
 
 
+def computable(type_: pa.DataType) -> pa.DataType:
+    """Without views or float16, which few kernels take, at any depth."""
+    if pa.types.is_float16(type_):
+        return pa.float32()
+    return with_children(without_views(type_), lambda field: field.with_type(computable(field.type)))
+
+
 def plain(array: Any) -> Any:
     """The same values, in a type that every kernel takes."""
     if isinstance(array.type, pa.BaseExtensionType):
@@ -68,6 +75,11 @@ def take(array: pa.Array, indices: pa.Array) -> pa.Array:
 
 def one_array(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def shown(type_: pa.DataType) -> str:
+    """For messages. Files choose the names of fields, so control characters are escaped."""
+    return repr(str(type_))[1:-1]
 
 
 def is_text(type_: pa.DataType) -> bool:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
 
 import pyarrow as pa
 
 from distread.parquet import thrift
-from distread.parquet.footer import Placed, write_body
+from distread.parquet.footer import Footer, Placed, write_body
 from distread.parquet.schema import FileSchema
 
 _WORTH_A_CALL, _WORTH_AN_IMPORT = 20_000, 200_000  # values
@@ -40,16 +39,18 @@ def slow_columns(schema: FileSchema, columns: dict[str, list[int]], rows: int) -
     return names if least <= rows * len(names) <= _MAX_VALUES else []
 
 
-def decode(data: pa.Buffer, schema: FileSchema, row_groups: list[Any], names: list[str]) -> pa.Table | None:
+def decode(data: pa.Buffer, footer: Footer, names: list[str]) -> pa.Table | None:
     """None leaves them to pyarrow, which verifies checksums and gives the better error."""
+    schema = footer.schema
     projection = schema.project(tuple((name,) for name in names))
     view, parts, groups, position = memoryview(data), [memoryview(b"PAR1")], [], 4
-    for group in row_groups:
+    for group in footer.row_groups():
+        if not group.num_rows:
+            continue
         chunks = []
         for leaf in projection.leaves:
             meta = group.columns[leaf].meta
-            start = min(meta.dictionary_offset or meta.data_offset, meta.data_offset)
-            parts.append(view[start : start + meta.size])
+            parts.append(view[slice(*footer.chunk_range(group.columns[leaf]))])
             if thrift.PageHeader.read(parts[-1][:16384], "page header")[0].crc is not None:
                 return None
             chunks.append(Placed(schema.leaves[leaf], meta, slice(position, position + meta.size)))

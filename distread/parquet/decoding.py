@@ -44,6 +44,9 @@ def decode(
     `size` is the decoded size, if that is known. `needed` says that the caller stops after so many rows.
     """
     schema = footer.schema
+    if not projection.leaves:
+        yield from without_columns(sum([group.num_rows for group in footer.row_groups()]))
+        return
     with blaming_the_file():
         metadata = None if footer.tail is data else open_data(footer.tail, None, schema.int96_unit).metadata
         reader = open_data(data, metadata, schema.int96_unit)
@@ -54,7 +57,7 @@ def decode(
 
         columns, apart = projection.columns, {}
         if names := decimals.slow_columns(schema, columns, rows if (needed or rows) > rows / 4 else 0):
-            table = decimals.decode(data, schema, footer.row_groups(), names)
+            table = decimals.decode(data, footer, names)
             apart = {name: one_array(table[name]) for name in names} if table else {}
         leaves = [leaf for name, leaves in columns.items() if name not in apart for leaf in leaves]
         if not leaves:
@@ -79,6 +82,11 @@ def decode(
                     reader.set_batch_size(batch_rows)
         if done != rows:
             raise BadFileError(f"it is damaged: its pages hold {done:,} rows, and its footer says {rows:,}")
+
+
+def without_columns(rows: int) -> Iterator[Batch]:
+    """Still in bounded batches, since constant columns may be added to them."""
+    return (Batch(min(_MAX_BATCH_ROWS, rows - at), {}) for at in range(0, rows, _MAX_BATCH_ROWS))
 
 
 def _rows_per_batch(size: int, rows: int) -> int:
@@ -107,6 +115,6 @@ def _check_int96(data: pa.Buffer, metadata: Any, schema: FileSchema, leaves: lis
             bounds = pc.min_max(values.view(pa.int64())).as_py().values()
             if any(bound is not None and abs(bound) >= _NANOSECOND_RANGE_MS for bound in bounds):
                 raise SchemaError(
-                    f"column {batch.schema.names[0]!r} has an INT96 timestamp outside the years 1677 to 2262, "
-                    "which nanoseconds can't hold. Pass int96_unit='us'"
+                    f"column {batch.schema.names[0]!r} has an INT96 timestamp outside the years 1677 to "
+                    "2262, which nanoseconds can't hold. Pass int96_unit='us'"
                 )

@@ -60,6 +60,10 @@ class Footer:
                 or len(group.columns or ()) != len(self.schema.leaves)
             ):
                 raise BadFileError("its footer is damaged (a row group doesn't match the schema)")
+            # A count is trusted without decoding, so it needs a second witness.
+            first = group.columns[0].meta if group.columns else None
+            if first and (first.num_values or 0) < group.num_rows:
+                raise BadFileError("its footer is damaged (a row group has more rows than values)")
         return row_groups
 
     def chunk_range(self, chunk: Any) -> Range:

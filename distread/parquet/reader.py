@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow._parquet import ParquetReader  # pyarrow.parquet exports it, but imports every filesystem too
 
-from distread.errors import BadFileError, DistreadError
+from distread.errors import BadFileError, DistreadError, LimitError
+from distread.parquet.arrow_types import nested_types
 
 MAX_FOOTER_BYTES = 256 << 20
 
@@ -18,8 +19,10 @@ MAX_FOOTER_BYTES = 256 << 20
 def blaming_the_file() -> Iterator[None]:
     try:
         yield
-    except (DistreadError, MemoryError):
+    except DistreadError:
         raise
+    except MemoryError:
+        raise LimitError("decoding it takes more memory than there is; it may be damaged") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise BadFileError(f"it is damaged: {str(error).strip()[:300]!r}") from None
 
@@ -38,8 +41,13 @@ def open_data(data: Any, metadata: Any, int96_unit: str) -> ParquetReader:
     return reader
 
 
-def open_footer(footer: bytes, int96_unit: str) -> ParquetReader:
+def arrow_schema(footer: bytes, int96_unit: str) -> pa.Schema:
     with blaming_the_file():
-        reader = open_data(footer, None, int96_unit)
-        reader.schema_arrow.names  # noqa: B018  (raises on names that aren't UTF-8)
-        return reader
+        schema = open_data(footer, None, int96_unit).schema_arrow
+        for type_ in nested_types(pa.struct(schema)):
+            _texts_of(type_)  # pyarrow decodes them on use, so use them while an error can name the file
+        return schema
+
+
+def _texts_of(type_: pa.DataType) -> list[str]:
+    return [getattr(type_, "tz", ""), *(type_.field(at).name for at in range(type_.num_fields))]

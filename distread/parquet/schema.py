@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from distread.errors import BadFileError, LimitError, SchemaError
 from distread.parquet import thrift
-from distread.parquet.reader import open_footer
+from distread.parquet.reader import arrow_schema
 
 MAX_DEPTH = 100
 Path = tuple[str, ...]  # a column, then fields of structs
@@ -55,7 +55,7 @@ class FileSchema:
         self.created_by = (self._head.created_by or b"").decode(errors="replace")
         self.leaves: list[Any] = []
         self._root = self._parse(iter(self._head.schema or ()), 0)
-        self.arrow: pa.Schema = open_footer(thrift.join_footer(head, _NO_ROWS), int96_unit).schema_arrow
+        self.arrow: pa.Schema = arrow_schema(thrift.join_footer(head, _NO_ROWS), int96_unit)
         self._columns = {node.name: node for node in self._root.children}
         self.names = frozenset(self._columns)
         self._positions = {node.name: at for at, node in enumerate(self._root.children)}
@@ -87,7 +87,8 @@ class FileSchema:
     def _find(self, path: Path) -> Node | None:
         node = self._columns.get(path[0])
         for name in path[1:]:
-            node = next((child for child in node.children if child.name == name), None) if node else None
+            children = node.children if node and node.is_struct else ()
+            node = next((child for child in children if child.name == name), None)
         return node
 
     @cached_property

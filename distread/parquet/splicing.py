@@ -1,4 +1,4 @@
-"""Decoding chosen pages. Columns break into pages at different rows, so each part is trimmed, then aligned."""
+"""Decoding chosen pages. Columns break into pages at different rows, so parts are trimmed, then aligned."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from distread.parquet import thrift
-from distread.parquet.decoding import Batch, decode
+from distread.parquet.decoding import Batch, decode, without_columns
 from distread.parquet.footer import Footer
 from distread.ranges import Ranges, clip, total
-
-_ROWS_WITHOUT_COLUMNS = 1 << 20  # per batch; constant columns may be added to it
 
 
 class Part(NamedTuple):
@@ -33,10 +31,7 @@ def decode_parts(
     threads: bool,
 ) -> Iterator[Batch]:
     if not parts:
-        count = total(rows)
-        return (
-            Batch(min(_ROWS_WITHOUT_COLUMNS, count - at), {}) for at in range(0, count, _ROWS_WITHOUT_COLUMNS)
-        )
+        return without_columns(total(rows))
     streams = [_decode_part(data, part, size, int96_unit, threads) for part in parts]
     return streams[0] if len(streams) == 1 else _side_by_side(streams)
 

@@ -15,6 +15,7 @@ from thrift.transport.TTransport import TMemoryBuffer
 from distread.errors import BadFileError
 
 _MAX_LIST = 4_000_000
+_EMPTY_LIST = b"\x0c"  # of structures
 Kind = tuple[int, Any]
 BOOL, I8, I32, I64 = (TType.BOOL, None), (TType.BYTE, None), (TType.I32, None), (TType.I64, None)
 BYTES = TType.STRING, "BINARY"
@@ -41,13 +42,17 @@ class Struct:
         value.__dict__ = values
         return value
 
-    def read(self, data: Any, what: str) -> tuple[Any, int]:
+    def read(self, data: Any, what: str, repairs: int = 4) -> tuple[Any, int]:
         """The value at the start of `data`, and its length."""
         source, value = TMemoryBuffer(data), self._class()
         protocol = TCompactProtocolAccelerated(source, len(data), min(len(data), _MAX_LIST), fallback=False)
         try:
             fastbinary.decode_compact(value, protocol, self._arguments)
         except (TException, EOFError, OverflowError, TypeError, ValueError) as error:
+            # Some writers give an empty list the element type 0. Those that we read hold structures.
+            at = source.cstringio_buf.tell() - 1
+            if repairs and isinstance(error, TypeError) and at >= 0 and not data[at]:
+                return self.read(b"".join([data[:at], _EMPTY_LIST, data[at + 1 :]]), what, repairs - 1)
             raise BadFileError(f"its {what} is damaged ({str(error) or 'it ends early'})") from None
         return value, source.cstringio_buf.tell()
 

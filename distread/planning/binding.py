@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from distread.errors import ArgumentError
-from distread.parquet.arrow_types import plain_type
+from distread.parquet.arrow_types import plain_type, shown
 from distread.parquet.schema import Path
 from distread.planning.literals import Grid, exact, grid_of, kind_of, to_arrow, unwrap
 from distread.planning.predicate import Compare, In, Predicate, describe, rewrite
@@ -27,7 +27,7 @@ def bind(predicate: Predicate, type_of: Callable[[Path], pa.DataType]) -> Predic
             return _bind_in(leaf, type_) if isinstance(leaf, In) else _bind_compare(leaf, type_)
         except (ValueError, TypeError, OverflowError) as error:
             raise ArgumentError(
-                f"the filter {describe(leaf)} doesn't fit a column of {type_}: {error}"
+                f"the filter {describe(leaf)} doesn't fit a column of {shown(type_)}: {error}"
             ) from None
 
     return rewrite(predicate, bind_leaf)
@@ -51,18 +51,15 @@ def _on_grid(op: str, value: Any, grid: Grid) -> tuple[str, int]:
     never, always = ("<", grid.least), (">=", grid.least)
     if value != value:
         return never
-    position = value if isinstance(value, float) else Fraction(value) / grid.step
-    if not grid.least <= position <= grid.most:
-        return always if op != "==" and (position < grid.least) == (op in (">", ">=")) else never
+    low, high = grid.least * grid.step, grid.most * grid.step
+    if not low <= value <= high:
+        return always if op != "==" and (value < low) == (op in (">", ">=")) else never
+    position = Fraction(value) / grid.step
     if position.denominator == 1:
         return op, int(position)
-    return (
-        never
-        if op == "=="
-        else ("<=", math.floor(position))
-        if op in ("<", "<=")
-        else (">=", math.ceil(position))
-    )
+    if op == "==":
+        return never
+    return ("<=", math.floor(position)) if op in ("<", "<=") else (">=", math.ceil(position))
 
 
 def _bind_in(test: In, type_: pa.DataType) -> In:

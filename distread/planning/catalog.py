@@ -94,7 +94,7 @@ class Catalog:
             named = self.folder_facts(name, text)
             for group in footer.row_groups(with_statistics=True):
                 stored = chunk_facts(footer, leaf, domain, group)
-                if stored.low is None or named.low is None or stored.kind != named.kind:
+                if None in (stored.low, stored.high, named.low) or stored.kind != named.kind:
                     continue
                 if not stored.low <= named.low <= stored.high or (
                     stored.kind != "bytes" and stored.low != stored.high
@@ -114,6 +114,6 @@ def refuse_pickles(fields: Mapping[str, pa.Field]) -> None:
         ]
         if _PICKLED in names:
             raise SchemaError(
-                f"column {name!r} holds pickled objects ({_PICKLED}), and loading them can run any code. Leave "
-                "the column out or, if you trust the files, set RAY_DATA_AUTOLOAD_PICKLE_OBJECT_SCALAR=1"
+                f"column {name!r} holds pickled objects ({_PICKLED}), and loading them can run any code. "
+                "Leave the column out or, if you trust the files, set RAY_DATA_AUTOLOAD_PICKLE_OBJECT_SCALAR=1"
             )

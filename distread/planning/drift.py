@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from distread.errors import SchemaError
-from distread.parquet.arrow_types import is_binary, is_list, is_text
+from distread.parquet.arrow_types import is_binary, is_list, is_text, shown
 
 _REMEDY = "Pass merge_schema=True to take the schema from every file, or schema= to set it"
 
@@ -50,7 +50,7 @@ def widen(left: pa.DataType, right: pa.DataType) -> pa.DataType:
         schemas = [pa.schema({"": left}), pa.schema({"": right})]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
-        raise TypeError(f"no type holds both {left} and {right}") from None
+        raise TypeError(f"no type holds both {shown(left)} and {shown(right)}") from None
 
 
 def _widen_field(left: pa.Field, right: pa.Field) -> pa.Field:
@@ -86,15 +86,25 @@ def union_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     return pa.schema([]) if union is None else union
 
 
-def _lost(stored: pa.DataType, wanted: pa.DataType) -> bool:
+def keeps_values(stored: pa.DataType, wanted: pa.DataType) -> bool:
+    """Whether `conform` gives back each value unchanged, if it doesn't raise."""
+    try:
+        widen(wanted, stored)
+    except TypeError:
+        return False
+    return not _lost(stored, wanted, partial=False)
+
+
+def _lost(stored: pa.DataType, wanted: pa.DataType, partial: bool) -> bool:
     """Whether a cast could lose something without pyarrow raising."""
     types = pa.types
     if types.is_struct(stored) and types.is_struct(wanted):
         return any(
-            wanted.get_field_index(f.name) < 0 or _lost(f.type, wanted.field(f.name).type) for f in stored
+            _lost(f.type, wanted.field(f.name).type, partial) if f.name in wanted.names else not partial
+            for f in stored
         )
     if stored.num_fields == wanted.num_fields == 1:
-        return _lost(stored.field(0).type, wanted.field(0).type)
+        return _lost(stored.field(0).type, wanted.field(0).type, partial)
     return bool(
         types.is_floating(stored) and types.is_floating(wanted) and stored.bit_width > wanted.bit_width
     )
@@ -111,12 +121,13 @@ def conform(array: pa.Array, field: pa.Field, chosen: bool, partial: bool = Fals
         try:
             if not chosen:
                 widen(field.type, stored)
-                if not partial and _lost(stored, field.type):
+                if _lost(stored, field.type, partial):
                     raise TypeError("part of it would be lost")
             array = _cast(array, field.type)
         except (TypeError, pa.ArrowException) as error:
             raise SchemaError(
-                f"column {field.name!r} is {stored}, which the scan's {field.type} can't hold ({error}). {_REMEDY}"
+                f"column {field.name!r} is {shown(stored)}, which the scan's {shown(field.type)} can't hold "
+                f"({str(error)!r:.300}). {_REMEDY}"
             ) from None
     if not field.nullable and array.null_count:
         raise SchemaError(f"column {field.name!r} has nulls, which the scan's schema forbids. {_REMEDY}")

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distread.errors import ArgumentError
-from distread.parquet.arrow_types import cast, plain, without_views
+from distread.parquet.arrow_types import cast, computable, plain, shown
 from distread.parquet.decoding import Batch
 from distread.parquet.schema import Path
 from distread.planning.literals import to_arrow
-from distread.planning.predicate import And, Compare, In, IsNull, Not, Opaque, Or, Predicate
+from distread.planning.predicate import And, Compare, In, IsNull, Not, Opaque, Or, Predicate, describe
 
 _KERNELS = {"==": pc.equal, "<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal}
 
@@ -58,14 +58,13 @@ def _by_pyarrow(predicate: Opaque, batch: Batch) -> pa.Array:
 
     arrays = {name: column_at(batch, path) for name, path in predicate.inputs}
     table = pa.table(
-        {name: cast(a, without_views(a.type)) for name, a in arrays.items()} or {"": pa.nulls(batch.rows)}
+        {name: cast(a, computable(a.type)) for name, a in arrays.items()} or {"": pa.nulls(batch.rows)}
     )
     try:
         mask = ds.dataset(table).to_table({"mask": predicate.expression}, use_threads=False)["mask"]
     except pa.ArrowException as error:
-        raise ArgumentError(
-            f"the filter {predicate.expression} failed: {str(error).splitlines()[0]}"
-        ) from None
+        cause = str(error).splitlines()[0]
+        raise ArgumentError(f"the filter {describe(predicate)} failed: {cause!r}") from None
     if not pa.types.is_boolean(mask.type):
-        raise ArgumentError(f"the filter {predicate.expression} gives {mask.type}, not true or false")
+        raise ArgumentError(f"the filter {describe(predicate)} gives {shown(mask.type)}, not true or false")
     return mask.combine_chunks()

@@ -37,13 +37,14 @@ _OPS = {
     "greater_equal": ">=",
 }
 MIRRORED = {"==": "==", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_CONNECTIVES: dict[str, type[And | Or]] = {"and_kleene": And, "or_kleene": Or}
 _MATCH_NULLS = 0
 
 
 class _Call(NamedTuple):
     function: str
     arguments: list[Any]  # calls, paths and scalars
-    options: Any
+    options: Any = None
 
 
 def from_expression(expression: Any) -> Predicate:
@@ -57,33 +58,31 @@ def from_expression(expression: Any) -> Predicate:
         [(key.decode(), value.decode()) for key, value in nanoarrow.c_schema(file.schema).metadata.items()]
     )
     names: dict[str, None] = {}
-    predicate = _translate(_parse(next(tokens), tokens, file.get_batch(0), names))
+    predicate = _translate(_parse(tokens, file.get_batch(0), names))
     if not any(isinstance(leaf, Unknown) for leaf in leaves(predicate)):
         return predicate
     return And((Hint(predicate), Opaque(expression, tuple((name, (name,)) for name in names))))
 
 
-def _parse(
-    token: tuple[str, str],
-    tokens: Iterator[tuple[str, str]],
-    literals: pa.RecordBatch,
-    names: dict[str, None],
-) -> Any:
-    kind, text = token
-    if kind in ("literal", "options"):
-        return literals.column(int(text))[0]
-    if kind in ("field_ref", "nested_field_ref"):
-        path: Path = (text,) if kind == "field_ref" else tuple(next(tokens)[1] for _ in range(int(text)))
-        names[path[0]] = None
-        return path
-    arguments, options = [], None
-    while (token := next(tokens))[0] != "end":
-        parsed = _parse(token, tokens, literals, names)
-        if token[0] == "options":
-            options = parsed
+def _parse(tokens: Iterator[tuple[str, str]], literals: pa.RecordBatch, names: dict[str, None]) -> Any:
+    """Without recursion, and with chains of "and" or "or" flattened: programs build very long ones."""
+    calls = [_Call("", [])]
+    for kind, text in tokens:
+        if kind == "call":
+            calls.append(_Call(text, []))
+        elif kind == "options":
+            calls[-1] = calls[-1]._replace(options=literals.column(int(text))[0])
+        elif kind == "literal":
+            calls[-1].arguments.append(literals.column(int(text))[0])
+        elif kind == "end":
+            call = calls.pop()
+            chained = call.function == calls[-1].function and call.function in _CONNECTIVES
+            calls[-1].arguments.extend(call.arguments if chained else [call])
         else:
-            arguments.append(parsed)
-    return _Call(text, arguments, options)
+            path: Path = (text,) if kind == "field_ref" else tuple(next(tokens)[1] for _ in range(int(text)))
+            names[path[0]] = None
+            calls[-1].arguments.append(path)
+    return calls[0].arguments[0]
 
 
 def _translate(node: Any) -> Predicate:
@@ -92,12 +91,8 @@ def _translate(node: Any) -> Predicate:
     if not isinstance(node, _Call):
         return Unknown()
     function, arguments, options = node
-    if function in ("and_kleene", "or_kleene"):
-        joined = And if function == "and_kleene" else Or
-        parts = [_translate(argument) for argument in arguments]
-        return joined(
-            tuple(inner for part in parts for inner in (part.parts if isinstance(part, joined) else [part]))
-        )
+    if function in _CONNECTIVES:
+        return _CONNECTIVES[function](tuple(map(_translate, arguments)))
     if function == "invert":
         return Not(_translate(arguments[0]))
     if function in _OPS:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from distread.errors import ArgumentError
@@ -40,8 +39,8 @@ def filter_groups(filters: Filters) -> list[list[tuple[Any, ...]]]:
     if isinstance(filters, tuple | list) and all(is_group(group) and group for group in filters):
         return [list(group) for group in filters]
     raise ArgumentError(
-        f"malformed filters {filters!r:.200}: give a list of (column, operator, value), a list of such lists, "
-        "or a pyarrow Expression"
+        f"malformed filters {filters!r:.200}: give a list of (column, operator, value), a list of such "
+        "lists, or a pyarrow Expression"
     )
 
 
@@ -53,14 +52,14 @@ def make_test(column: Any, op: str, value: Any) -> Predicate:
     if op in ("in", "not in"):
         if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
             raise ArgumentError(f"the filter {column!r} {op} {value!r} needs a list, set or tuple of values")
-        is_arrow = isinstance(value, pa.Array | pa.ChunkedArray)
-        test: Predicate = In(path, tuple(value.to_pylist() if is_arrow else value))  # type: ignore[attr-defined]
+        test: Predicate = In(path, tuple(value))
     elif op in ("is", "is not") and value is None:
         test = IsNull(path)
     elif op in ("=", "==", "!=", "<", "<=", ">", ">="):
         test = Compare(path, "==" if op in ("=", "!=") else op, value)
     else:
         raise ArgumentError(
-            f"the filter {(column, op, value)!r:.200} has no valid operator; use {_OPERATORS} ('is' takes None)"
+            f"the filter {(column, op, value)!r:.200} has no valid operator; "
+            f"use {_OPERATORS} ('is' takes None)"
         )
     return Not(test) if op in ("not in", "is not", "!=") else test

@@ -28,6 +28,12 @@ class Grid(NamedTuple):
     most: int
 
 
+class Nanoseconds(NamedTuple):
+    """A time of day that Python's own type would round."""
+
+    count: int
+
+
 def kind_of(type_: pa.DataType) -> str | None:
     type_, types = plain_type(type_), pa.types
     if types.is_integer(type_) or types.is_decimal(type_) or types.is_boolean(type_):
@@ -75,6 +81,8 @@ def unwrap(value: Any) -> Any:
     if isinstance(value, np.datetime64 | np.timedelta64):
         unit = "ns" if np.datetime_data(value.dtype)[0] == "ns" else "us"
         value = None if np.isnat(value) else pa.scalar(value.astype(f"{value.dtype.str[:3]}[{unit}]"))
+    if isinstance(value, pa.Time64Scalar) and value.is_valid and value.type.unit == "ns":
+        return Nanoseconds(value.value)
     if isinstance(value, pa.Scalar):
         return value.as_py()
     if isinstance(value, np.generic):
@@ -94,10 +102,8 @@ def exact(value: Any, type_: pa.DataType) -> Any:
         return _number(value, type_)
     if kind == "instant":
         return _instant(datetime.fromisoformat(value) if isinstance(value, str) else value, type_)
-    if kind == "time" and isinstance(
-        value := time.fromisoformat(value) if isinstance(value, str) else value, time
-    ):
-        return _nanoseconds(datetime.combine(_EPOCH, value, tzinfo=None) - _EPOCH)
+    if kind == "time":
+        return _time_of_day(time.fromisoformat(value) if isinstance(value, str) else value)
     if kind == "duration" and isinstance(value, timedelta):
         return _nanoseconds(value) + getattr(value, "nanoseconds", 0)
     raise ValueError("their types differ")
@@ -115,7 +121,7 @@ def _number(value: Any, type_: pa.DataType) -> Any:
     if isinstance(value, Decimal) and not (value.is_finite() and abs(value.adjusted()) < 400):
         value = float(value)
     if pa.types.is_floating(type_):
-        return float(value)
+        return float(Decimal(value) if isinstance(value, int) else value)  # a huge int becomes infinite
     if isinstance(value, float) and math.isfinite(value):
         # Against decimals, 0.05 means five hundredths, not the double nearest to that.
         value = Decimal(repr(value)) if pa.types.is_decimal(type_) else Fraction(value)
@@ -131,6 +137,14 @@ def _instant(value: Any, type_: pa.DataType) -> int:
         moment = pc.assume_timezone(pa.scalar(moment, pa.timestamp("us")), zone).as_py()
     since = moment - (_EPOCH.replace(tzinfo=UTC) if moment.tzinfo else _EPOCH)
     return _nanoseconds(since) + getattr(value, "nanosecond", 0)
+
+
+def _time_of_day(value: Any) -> int:
+    if isinstance(value, Nanoseconds):
+        return value.count
+    if not isinstance(value, time):
+        raise ValueError("it is not a time of day")
+    return _nanoseconds(datetime.combine(_EPOCH, value, tzinfo=None) - _EPOCH)
 
 
 def _nanoseconds(span: timedelta) -> int:

@@ -19,6 +19,7 @@ from distread.parquet.schema import Path
 from distread.parquet.statistics import ALL_NULL, Facts, bounds_are_sound, chunk_facts, domain_of
 from distread.planning import predicate as p
 from distread.planning.catalog import Catalog
+from distread.planning.drift import keeps_values
 from distread.planning.pieces import Group
 from distread.planning.source import FILE_PATH, ROW_NUMBER, File
 from distread.ranges import Packing, Range, Ranges, intersect, merge, total
@@ -37,6 +38,14 @@ def folder_facts(catalog: Catalog, file: File, path: Path) -> Facts | None:
     if name == ROW_NUMBER:
         return Facts()
     return catalog.folder_facts(name, file.texts[name]) if name in file.texts else None
+
+
+def _read_as_stored(catalog: Catalog, footer: Footer, path: Path) -> bool:
+    """Statistics describe stored values, and a cast to the scan's schema may round those."""
+    stored, wanted = footer.schema.arrow, catalog.schema
+    for name in path:
+        stored, wanted = stored.field(name).type, wanted.field(name).type
+    return bool(stored == wanted) or keeps_values(stored, wanted)
 
 
 class FilePruner:
@@ -65,7 +74,10 @@ class FilePruner:
                 self._fixed[path] = Facts() if footer.schema.has(path[:1]) else ALL_NULL
             else:
                 self._columns[path] = leaf
-        self._domains = {leaf: domain_of(footer.schema.leaves[leaf]) for leaf in self._columns.values()}
+        self._domains = {
+            leaf: domain_of(footer.schema.leaves[leaf]) if _read_as_stored(catalog, footer, path) else None
+            for path, leaf in self._columns.items()
+        }
 
     def facts(self, group: Group) -> dict[Path, Facts]:
         found = {
@@ -98,7 +110,8 @@ class FilePruner:
         size: int = sum(
             [group.meta.columns[leaf].meta.size for leaf in (self.leaves if leaves is None else leaves)]
         )
-        return size * total(group.kept) / group.meta.num_rows  # type: ignore[no-any-return]
+        rows: int = group.meta.num_rows
+        return size * total(group.kept) / rows
 
     def pays(self, ranges: Ranges, groups: Sequence[Group]) -> bool:
         if not ranges or ranges[0][0] >= self._footer.file_size - len(self._footer.tail):
@@ -131,7 +144,7 @@ class FilePruner:
         self.pruned["bloom"] += before - len(self.groups)
 
     def _bloom_lookups(self, group: Group) -> list[tuple[Group, p.Test, Any, list[bytes]]]:
-        lookups = []
+        lookups: list[tuple[Group, p.Test, Any, list[bytes]]] = []
         for test in p.leaves(self._predicate):
             is_lookup = (isinstance(test, p.In) and not test.with_null) or getattr(test, "op", "") == "=="
             if not (is_lookup and isinstance(test, p.In | p.Compare) and test.column in self._columns):

@@ -11,7 +11,7 @@ from distread.planning import predicate as p
 
 
 def selectivity(predicate: p.Predicate, facts: Mapping[Path, Facts]) -> float:
-    """Values are taken to be spread evenly. Where nothing is known the guess is 0, so that a probe finds out."""
+    """Values are taken to be spread evenly. With nothing known the guess is 0, so that a probe finds out."""
     if isinstance(predicate, p.And):
         return math.prod(selectivity(part, facts) for part in predicate.parts)
     if isinstance(predicate, p.Or):

@@ -105,7 +105,7 @@ def random_column(rng, kind, rows, kinds=KINDS, depth=0):
     if order != "shuffled":
         ranked = pc.sort_indices(comparable(pool)).to_numpy()
         picks = ranked[np.sort(picks)] if order == "sorted" else np.repeat(picks, 150)[:rows]
-    column = _without_views(pool).take(pa.array(picks, mask=nulls)).cast(pool.type)
+    column = take(pool, pa.array(picks, mask=nulls))
     return column.dictionary_encode() if kind == "dictionary" else column
 
 
@@ -191,8 +191,7 @@ class Query(NamedTuple):
         if self.expression is not None:
             rows = pa.table({name: comparable(table[name]) for name in table.column_names})
             kept = rows.append_column("row", pa.array(np.arange(len(rows)))).filter(self.expression)["row"]
-            columns = [_without_views(column).take(kept).cast(column.type) for column in table.columns]
-            table = pa.table(columns, table.schema)
+            table = pa.table([take(column, kept) for column in table.columns], table.schema)
         return table if self.columns is None else table.select(self.columns)
 
 
@@ -248,6 +247,10 @@ def _expression(rng, table, depth, opaque):
 def _without_views(column):
     large = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
     return column.cast(large[column.type]) if column.type in large else column
+
+
+def take(column, rows):
+    return _without_views(column).take(rows).cast(column.type)
 
 
 def comparable(column):
