@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, Full, Queue
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -25,6 +25,7 @@ from distread.planning.slices import loads
 from distread.ranges import total
 from distread.runtime.forking import check_same_process
 from distread.runtime.host import host
+from distread.runtime.service import READ_AHEAD_SHARE
 from distread.runtime.session import Counts
 from distread.settings import usable_cpus
 
@@ -89,6 +90,12 @@ class _Producer:
         self._thread.join(timeout_s)
 
 
+class _Load(NamedTuple):
+    decoder: _Producer
+    stored: int  # bytes
+    decoded: int  # the most that can wait unread
+
+
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside Arrow when the interpreter ends can abort the process."""
@@ -115,7 +122,7 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
 
     planning = _Producer(assigned(), _WINDOWS_AHEAD) if eager else None
     waiting: deque[list[Piece]] = deque()
-    running: deque[tuple[_Producer, int]] = deque()
+    running: deque[_Load] = deque()
     memory = driver.job.read.settings.memory or host().service.default_memory
     turns, planned, finished = threading.Semaphore(cpus), False, 0
     try:
@@ -128,18 +135,22 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
                 planned = pieces is _END
                 waiting += () if planned else loads(pieces, memory / 16)
             while waiting and len(running) < (2 * cpus + 2 if eager else min(2 * cpus, finished + 1)):
-                weight = sum(min(piece.size, 3 * BATCH_BYTES) + total(piece.ranges) for piece in waiting[0])
-                if running and weight + sum(held for _, held in running) > memory:
+                stored = sum([total(piece.ranges) for piece in waiting[0]])
+                decoded = sum([min(piece.size, 3 * BATCH_BYTES) for piece in waiting[0]])
+                all_stored = stored + sum([other.stored for other in running])
+                if running and all_stored + decoded + sum([other.decoded for other in running]) > memory:
                     break
+                if len(running) >= cpus and all_stored > memory * READ_AHEAD_SHARE:
+                    break  # more would only push the cache out
                 load, job = waiting.popleft(), driver.job
                 if not eager:
                     driver.assign(load, local_port)
                 taking = job.request(load, local_port)
                 threads = len(running) + len(waiting) + 1 < cpus  # too few loads to keep every core busy
                 decoding = _decode(driver, job, load, taking, turns, threads)
-                running.append((_Producer(decoding, 2, taking), weight))
+                running.append(_Load(_Producer(decoding, 2, taking), stored, decoded))
             if running:
-                while (batches := running[0][0].get()) is not _END:
+                while (batches := running[0].decoder.get()) is not _END:
                     yield from batches
                 running.popleft()
                 finished += 1
@@ -147,8 +158,8 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
         closed.set()
         if not sys.is_finalizing():  # by then the service's thread is frozen, and `_stop_all` has run
             local_port("withdraw", driver.job.read.id)  # first, or each cancelled take would read ahead
-            for producer, _ in running:
-                producer.stop()
+            for unfinished in running:
+                unfinished.decoder.stop()
             if planning:
                 planning.stop()
 

@@ -12,6 +12,8 @@ import math
 
 _FIRST_WINDOW = 64
 _PROBE_EVERY = 100  # successes per extra permit near the store's limit, so about 1% are refused
+_PROBE_ROUNDS = 10  # or sooner, in a window so small that those would take long
+_CLEAN_ROUNDS, _CALM_ROUNDS = 50, 200  # with no refusal, or no overload: the limit may be gone
 _SHARE_OVER = 100  # replies
 _OVERLOADED_SHARE = 0.1
 _MEAN_OVER_S = 1.0
@@ -26,7 +28,7 @@ class Window:
         self._size = float(_FIRST_WINDOW)
         self._safe = math.inf  # below this it doubles with each round trip
         self._refused_share = 0.0
-        self._calm_rounds = 0.0
+        self._clean_rounds = self._calm_rounds = 0.0
         self._in_flight = 0
         self._mean_in_flight = 0.0
         self._updated_at = self._overloaded_at = -math.inf
@@ -49,6 +51,7 @@ class Window:
 
     def _fall(self, cap: int, now: float) -> None:
         self._size = float(max(1, min(int(self._size), cap, self._in_flight)))
+        self._clean_rounds = 0.0
         if not self._in_flight:
             self.pause_s = min(_LONGEST_PAUSE_S, 2 * self.pause_s or _FIRST_PAUSE_S)
         if self._refused_share > _OVERLOADED_SHARE:
@@ -56,9 +59,10 @@ class Window:
 
     def _climb(self, cap: int, succeeded: int, now: float) -> None:
         self._calm_rounds += succeeded / self._size
-        if self._calm_rounds > _PROBE_EVERY:  # doubling too far costs one round of refusals
+        self._clean_rounds += succeeded / self._size
+        if self._clean_rounds > _CLEAN_ROUNDS or self._calm_rounds > _CALM_ROUNDS:
             self._safe = math.inf
         if self._size < cap:
             settled = now - self._overloaded_at > _SETTLE_S
             quick = max(0.0, min(succeeded, self._safe - self._size)) if settled else 0.0
-            self._size += quick + (succeeded - quick) / _PROBE_EVERY
+            self._size += quick + (succeeded - quick) / min(_PROBE_EVERY, _PROBE_ROUNDS * self._size)

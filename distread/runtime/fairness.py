@@ -14,8 +14,9 @@ class Shares:
             level, odd = divmod(left, len(demands) - met)
             if demand > level:
                 # With fewer permits than members they take turns; otherwise the odd ones stay put.
-                rivals = [name for name in demands if demands[name] > level]
-                rivals.sort(key=str if level else served_at)
+                rivals = sorted([name for name in demands if demands[name] > level])
+                if not level:
+                    rivals.sort(key=served_at)
                 self._level, self._favoured = level, set(rivals[:odd])
                 return
             left -= demand

@@ -42,8 +42,8 @@ class Filler:
             return entry
         entry = Entry(key, want.ranges)
         entry.cacheable = read.settings.cache
-        sources = self.pool.overlapping(key, want.ranges) if known is None else []
-        for source in sources:
+        entry.sources = self.pool.overlapping(key, want.ranges) if known is None else []
+        for source in entry.sources:
             self.pool.pin(source, read.id)
         self.pool.add(entry, read.id)
         if known is not None:
@@ -54,8 +54,8 @@ class Filler:
         if known is None:
             self.open_entries += 1
             self.open_span += want.ranges[-1][1] - want.ranges[0][0]
-            entry.filling = asyncio.create_task(self._fill(session, want, entry, sources))
-            entry.filling.add_done_callback(partial(self._filled, entry, sources))
+            entry.filling = asyncio.create_task(self._fill(session, want, entry))
+            entry.filling.add_done_callback(partial(self._filled, entry))
         elif read.shared:
             self._peers.claim(key, want.ranges)
         return entry
@@ -67,7 +67,7 @@ class Filler:
             self.pool.pin(source, source.used_by)
         try:
             # An entry that waits on other services could be waiting on the borrower.
-            usable = [s for s in sources if s.done.is_set() or await _self_reliant(s)]
+            usable = [s for s in sources if await _self_reliant(s)]
             if whole := next((source for source in usable if source.ranges == ranges), None):
                 await whole.done.wait()
                 return None if whole.error else whole.buffer
@@ -77,11 +77,11 @@ class Filler:
             for source in sources:
                 self.pool.unpin(source)
 
-    async def _fill(self, session: Session, want: Want, entry: Entry, sources: list[Entry]) -> None:
+    async def _fill(self, session: Session, want: Want, entry: Entry) -> None:
         settings, counts = session.read.settings, session.counts
         missing = want.ranges
-        if sources:
-            missing = await _copy_from(sources, entry, missing)
+        if entry.sources:
+            missing = await _copy_from(entry.sources, entry, missing)
             entry.cacheable &= bool(missing)  # or the pool would hold the same bytes twice
         disk = None
         if missing and settings.cache_dir and session.outlives_scan(entry.key):
@@ -100,15 +100,16 @@ class Filler:
         if disk:
             await asyncio.to_thread(disk.save, entry.key, entry.ranges, entry.buffer)
 
-    def _filled(self, entry: Entry, sources: list[Entry], task: asyncio.Task[None]) -> None:
+    def _filled(self, entry: Entry, task: asyncio.Task[None]) -> None:
+        entry.filling = None
         entry.error = StoreError("the read was abandoned") if task.cancelled() else task.exception()
         if entry.error:
             self.pool.forget(entry)
         entry.done.set()
         if entry.self_reliant and not entry.self_reliant.done():
             entry.self_reliant.set_result(True)
-        for source in sources:
-            self.pool.unpin(source)
+        while entry.sources:
+            self.pool.unpin(entry.sources.pop())
         self.open_entries -= 1
         self.open_span -= entry.ranges[-1][1] - entry.ranges[0][0]
         self._on_filled()
@@ -119,6 +120,11 @@ class Filler:
 
 
 async def _self_reliant(entry: Entry) -> bool:
+    if entry.done.is_set():
+        return True
+    for source in list(entry.sources):
+        if not await _self_reliant(source):
+            return False
     return entry.self_reliant is None or await asyncio.shield(entry.self_reliant)
 
 

@@ -1,8 +1,9 @@
 """The buffer pool: every byte that a service holds, whether in flight, read ahead or cached.
 
 An entry is pinned while a read, a taker or another entry needs it, and is cache otherwise. Eviction
-is LRU-2. That alone keeps nothing useful from repeated passes over more data than fits, so a read
-that is known not to fit displaces only what has gone unused for a whole pass.
+is LRU-2. That alone keeps nothing useful from repeated passes over more data than fits. So the entries
+of a read that is known not to fit are the first to go, and the newest first, since it will need those
+last. It displaces others only once they have gone unused for a whole pass.
 """
 
 from __future__ import annotations
@@ -33,12 +34,14 @@ class Entry:
         self.buffer: Any = None
         self.done = asyncio.Event()
         self.error: BaseException | None = None
+        self.sources: list[Entry] = []  # that it is being filled from
         self.filling: asyncio.Task[None] | None = None
         self.self_reliant: asyncio.Future[bool] | None = None  # False if it waits on other services
         self.pins = 0
         self.cacheable = True
         self.started_by = self.used_by = ""
         self.used_at = self.used_before = 0
+        self.rank = (0, 0, 0)  # in the order of eviction
 
     def write(self, position: int, data: Any) -> int:
         """Keep whatever we want of the object's bytes at `position`, and say how many that was."""
@@ -70,7 +73,7 @@ class Pool:
         self._objects: dict[ObjectKey, dict[Ranges, Entry]] = {}
         self._cached: OrderedDict[Entry, None] = OrderedDict()  # unpinned, least recently used first
         self._cached_size = 0
-        self._victims: list[tuple[int, int, int, Entry]] = []
+        self._victims: list[tuple[tuple[int, int, int], Entry]] = []
         self._history: OrderedDict[int, int] = OrderedDict()
         self._clock = count(1)
 
@@ -100,18 +103,22 @@ class Pool:
             entry.used_by, entry.used_before, entry.used_at = read, entry.used_at, next(self._clock)
 
     def unpin(self, entry: Entry, room: int | None = None) -> None:
-        """`room` is the size that the cache must keep to, for a read that is too large to fit."""
+        """`room` is for a read that is too large to fit: the size above which it displaces idle cache."""
         entry.pins -= 1
         if entry.pins:
             return
-        if not entry.done.is_set() or entry.error or not entry.cacheable or not self._fits(entry, room):
+        if not entry.done.is_set() or entry.error or not entry.cacheable:
             self._remove(entry)
             return
+        if room is not None:
+            self._displace(entry.used_before, room - entry.weight)
         self._cached[entry] = None
         self._cached_size += entry.weight
-        heapq.heappush(self._victims, (entry.used_before, entry.used_at, next(self._clock), entry))
+        order = (entry.used_before, entry.used_at) if room is None else (-1, -entry.used_at)
+        entry.rank = (*order, next(self._clock))
+        heapq.heappush(self._victims, (entry.rank, entry))
         if len(self._victims) > 2 * len(self._cached) + 64:
-            self._victims = sorted((e.used_before, e.used_at, next(self._clock), e) for e in self._cached)
+            self._victims = sorted([(e.rank, e) for e in self._cached])
 
     def forget(self, entry: Entry) -> None:
         """Let no later want find this entry."""
@@ -124,19 +131,16 @@ class Pool:
     def shrink(self, size: int) -> bool:
         """Evict until the pool is within `size`, and say whether that could be done."""
         while self.size > size and self._victims:
-            _, used_at, _, entry = heapq.heappop(self._victims)
-            if entry in self._cached and entry.used_at == used_at:
+            rank, entry = heapq.heappop(self._victims)
+            if entry in self._cached and entry.rank == rank:
                 self._remove(entry)
         return self.size <= size
 
-    def _fits(self, entry: Entry, room: int | None) -> bool:
-        while room is not None and entry.filling and self._cached_size + entry.weight > room:
-            oldest = next(iter(self._cached), None)
-            if oldest is None or oldest.used_at > entry.used_before:
-                return False
+    def _displace(self, unused_since: int, room: int) -> None:
+        while (
+            self._cached_size > max(0, room) and (oldest := next(iter(self._cached))).used_at < unused_since
+        ):
             self._remove(oldest)
-        entry.filling = None  # once admitted, it is part of the stable set
-        return True
 
     def _uncache(self, entry: Entry) -> None:
         if entry in self._cached:

@@ -229,7 +229,7 @@ class Service:
 
     def _unpin(self, session: Session, entry: Entry) -> None:
         too_large = session.read.size > self._memory * 0.9
-        self._pool.unpin(entry, int(self._memory * (1 - READ_AHEAD_SHARE)) if too_large else None)
+        self._pool.unpin(entry, int(self._memory * (0.9 - READ_AHEAD_SHARE)) if too_large else None)
 
     def _make_room(self) -> None:
         for session in sorted(self._sessions.values(), key=lambda session: session.used_at):

@@ -29,7 +29,7 @@ class Session:
         self.counts = counts
         self.queued: OrderedDict[int, Want] = OrderedDict()  # assigned, not yet started
         self.ahead: dict[int, Entry] = {}  # started, not yet taken
-        self.ahead_bytes = 0
+        self.held_bytes = 0  # read ahead, or being taken
         self.callers = self.requesting = 0  # calls that wait on the store, and requests that want a permit
         self.used_at = monotonic()
         self.dormant = False  # nobody has taken anything for a while, so nothing is read ahead

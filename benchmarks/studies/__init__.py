@@ -1,0 +1,1 @@
+"""Studies that each answer one question: `python -m benchmarks.studies.NAME`."""
