@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from distread.errors import ArgumentError
 from distread.execution import frames
-from distread.execution.builds import InMemory, default_build_limit
+from distread.execution.builds import InMemory, default_build_limit, mergeable
 from distread.execution.dataset import Dataset
 from distread.execution.job import local_port
 from distread.execution.run import Record, Run, plan
@@ -248,9 +248,9 @@ def _build_side(build: Any) -> Spec | InMemory:
 
     try:
         if isinstance(build, pd.DataFrame):
-            return InMemory(pa.Table.from_pandas(build, preserve_index=any(build.index.names)))
+            return InMemory(mergeable(pa.Table.from_pandas(build, preserve_index=any(build.index.names))))
         if hasattr(build, "__arrow_c_stream__"):
-            return InMemory(pa.table(build))
+            return InMemory(mergeable(pa.table(build)))
     except (pa.ArrowException, ValueError) as error:
         raise ArgumentError(f"the build side can't be made an Arrow table: {error}") from None
     raise ArgumentError(

@@ -16,7 +16,7 @@ from distread.errors import ArgumentError, LimitError
 from distread.execution.ipc import to_ipc
 from distread.join.expiring import Expiring
 from distread.join.table import BuildTable
-from distread.parquet.arrow_types import plain
+from distread.parquet.arrow_types import plain, with_wide_indices
 from distread.parquet.schema import Path
 from distread.planning import predicate as p
 from distread.planning.binding import bind
@@ -73,7 +73,13 @@ def collect(
         size += batch.nbytes
         if size > limit:
             raise too_large(what, max(size, expected), limit)
-    return pa.Table.from_batches(kept, schema).combine_chunks()
+    return mergeable(pa.Table.from_batches(kept, schema)).combine_chunks()
+
+
+def mergeable(table: pa.Table) -> pa.Table:
+    """In the types that a join gives to a build side's columns."""
+    schema = pa.schema(map(with_wide_indices, table.schema), table.schema.metadata)
+    return table if schema == table.schema else table.cast(schema)
 
 
 def too_large(what: str, size: int, limit: int) -> LimitError:

@@ -34,7 +34,10 @@ def with_children(type_: pa.DataType, change: Callable[[pa.Field], pa.Field]) ->
 
 def without_views(type_: pa.DataType) -> pa.DataType:
     """pyarrow can't filter, take or look up string_view and binary_view."""
-    return type_ if isinstance(type_, pa.BaseExtensionType) else _without_views(type_)
+    if not isinstance(type_, pa.BaseExtensionType):
+        return _without_views(type_)
+    storage = _without_views(type_.storage_type)
+    return type_ if storage == type_.storage_type else storage
 
 
 @lru_cache(maxsize=4096)
@@ -47,6 +50,14 @@ def computable(type_: pa.DataType) -> pa.DataType:
     if pa.types.is_float16(type_):
         return pa.float32()
     return with_children(without_views(type_), lambda field: field.with_type(computable(field.type)))
+
+
+def with_wide_indices(field: pa.Field) -> pa.Field:
+    """Dictionaries from several files, once merged, may have more entries than a narrow index can count."""
+    type_ = field.type
+    if pa.types.is_dictionary(type_) and type_.index_type.bit_width < 32:
+        return field.with_type(pa.dictionary(pa.int32(), type_.value_type, type_.ordered))
+    return field.with_type(with_children(type_, with_wide_indices))
 
 
 def plain(array: Any) -> Any:

@@ -52,7 +52,8 @@ def decode(
         reader = open_data(data, metadata, schema.int96_unit)
         metadata = reader.metadata
         groups = list(range(metadata.num_row_groups))
-        rows = sum([metadata.row_group(group).num_rows for group in groups])
+        described = [metadata.row_group(group) for group in groups]
+        rows = sum([group.num_rows for group in described])
         _check_int96(data, metadata, schema, projection.leaves)
 
         columns, apart = projection.columns, {}
@@ -67,9 +68,9 @@ def decode(
         # pyarrow can't join the dictionaries of two row groups inside a nested column.
         runs = [[group] for group in groups] if len(groups) > 1 and _nests_dictionary(schema) else [groups]
         # With no sure size, start with as many rows as couldn't hurt even if each held the whole input.
-        batch_rows = (
-            _rows_per_batch(size, rows) if size else min(_MAX_BATCH_ROWS, max(256, (1 << 30) // len(data)))
-        )
+        uncompressed = max(len(data), sum([group.total_byte_size for group in described]))
+        cautious = min(_MAX_BATCH_ROWS, max(256, (1 << 30) // uncompressed))
+        batch_rows = _rows_per_batch(size, rows) if size else cautious
         done = 0
         for run in runs:
             for batch in reader.iter_batches(min(batch_rows, needed or batch_rows), run, leaves, threads):

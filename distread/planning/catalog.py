@@ -115,5 +115,6 @@ def refuse_pickles(fields: Mapping[str, pa.Field]) -> None:
         if _PICKLED in names:
             raise SchemaError(
                 f"column {name!r} holds pickled objects ({_PICKLED}), and loading them can run any code. "
-                "Leave the column out or, if you trust the files, set RAY_DATA_AUTOLOAD_PICKLE_OBJECT_SCALAR=1"
+                "Leave the column out or, if you trust the files, "
+                "set RAY_DATA_AUTOLOAD_PICKLE_OBJECT_SCALAR=1"
             )

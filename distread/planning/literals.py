@@ -31,7 +31,7 @@ class Grid(NamedTuple):
 class Nanoseconds(NamedTuple):
     """A time of day that Python's own type would round."""
 
-    count: int
+    since_midnight: int
 
 
 def kind_of(type_: pa.DataType) -> str | None:
@@ -141,7 +141,7 @@ def _instant(value: Any, type_: pa.DataType) -> int:
 
 def _time_of_day(value: Any) -> int:
     if isinstance(value, Nanoseconds):
-        return value.count
+        return value.since_midnight
     if not isinstance(value, time):
         raise ValueError("it is not a time of day")
     return _nanoseconds(datetime.combine(_EPOCH, value, tzinfo=None) - _EPOCH)

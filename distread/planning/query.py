@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from distread.errors import ArgumentError
-from distread.parquet.arrow_types import plain_type, shown
+from distread.parquet.arrow_types import plain_type, shown, with_wide_indices
 from distread.parquet.schema import Path, by_first_name
 from distread.parquet.statistics import ALL_NULL
 from distread.planning import predicate as p
@@ -254,7 +254,7 @@ class Compiler:
         for field in added:
             own = f"\0{len(self._joins)}.{field.name}"
             self._origins[own] = len(self._joins), field.name
-            self._fields[own] = field.with_nullable(field.nullable or join.how == "left")
+            self._fields[own] = with_wide_indices(field).with_nullable(field.nullable or join.how == "left")
             columns.append((field.name + join.suffixes[1] * (field.name in clashes), (own,)))
         self._visible = dict(columns)
         if len(self._visible) < len(columns):

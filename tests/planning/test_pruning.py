@@ -30,7 +30,7 @@ BLOOMS = {
 
 
 @pytest.mark.parametrize(
-    ("stage", "layout", "expression"),
+    ("stages", "layout", "expression"),
     [
         ("statistics", {"row_group_size": 2000}, pc.field("id") < 100),
         ("statistics", {"row_group_size": 2000}, (pc.field("id") < 100) & (pc.field("key") + 1 > 500)),
@@ -38,15 +38,15 @@ BLOOMS = {
         ("bloom", BLOOMS, pc.field("text").isin(["20000", "3x"])),
         ("pages", PAGED, pc.field("id").isin([7, 30_000])),
         ("pages", PAGED | {"data_page_version": "2.0"}, pc.field("id") >= ROWS - 600),
-        ("late", PAGED, pc.field("key") == 5000),
+        ("late pages", PAGED, pc.field("key") == 5000),
         ("late", {"row_group_size": 2000}, pc.field("key") == 5000),
     ],
 )
 @pytest.mark.parametrize("on", [True, False])
-def test_a_stage_alone_saves_most_of_the_file(s3, bucket, table, stage, layout, expression, on):
+def test_the_first_stage_saves_most_of_the_file(s3, bucket, table, stages, layout, expression, on):
     bucket.write("t/a.parquet", table, **layout)
     _, answer = assert_answers(
-        bucket.url("t"), table, Query(None, expression, expression), pruning=[stage] * on
+        bucket.url("t"), table, Query(None, expression, expression), pruning=stages.split()[0 if on else 1 :]
     )
     assert len(answer)
     assert share_fetched(s3, bucket) == pytest.approx(0 if on else 1, abs=0.2)

@@ -51,6 +51,40 @@ def test_with_the_default_profile(bucket, goal):
         g.assert_same(scan.to_batches().read_all(), query.answer(table))
 
 
+WORDS = pa.array(["a", None, "b" * 20] * 2000)
+OFFSETS = pa.array(range(6001), pa.int32())
+RARE = {
+    "null": pa.nulls(6000),
+    "fixed list": pa.FixedSizeListArray.from_arrays(WORDS, 1),
+    "list view": pa.ListViewArray.from_arrays(OFFSETS[:-1], [1] * 6000, WORDS),
+    "list of dictionary": pa.ListArray.from_arrays(OFFSETS, WORDS.dictionary_encode()),
+    "json of view": WORDS.cast(pa.string_view()).cast(pa.json_(pa.string_view())),
+    "tensor": pa.fixed_shape_tensor(pa.int32(), [1]).wrap_array(
+        pa.FixedSizeListArray.from_arrays(OFFSETS[1:], 1)
+    ),
+    "narrow dictionary": pa.chunked_array(
+        pa.DictionaryArray.from_arrays(
+            pa.array([*range(100)] * 30, "int8"), [f"{part}{n}" for n in range(100)]
+        )
+        for part in "ab"
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", RARE)
+def test_rarer_types_are_filtered_and_joined(tmp_path, kind):
+    table = g.with_ballast(pa.table({"id": OFFSETS[:-1], "x": RARE[kind]}))
+    for n in range(2):
+        pq.write_table(table.slice(n * 3000, 3000), tmp_path / f"{n}.parquet")
+    scan, rows, values = distread.scan(tmp_path), [0, 1, 5, 4000], RARE[kind].to_pylist()
+    for narrowed in (
+        scan.filter([("id", "in", rows)]),
+        scan.select(["id"]).filter([("id", "in", rows)]).join(scan, "id"),
+    ):
+        assert narrowed.to_table()["x"].to_pylist() == [values[row] for row in rows]
+    assert scan.filter([("x", "is", None)]).count_rows() == values.count(None)
+
+
 def test_against_moto(s3, tmp_path):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
