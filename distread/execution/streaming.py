@@ -11,9 +11,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import Empty, Full, Queue
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -47,7 +48,7 @@ class Driver(Protocol):
 class _Producer:
     """Runs a generator on a thread, a few items ahead of whoever reads it."""
 
-    alive: weakref.WeakSet[_Producer] = weakref.WeakSet()
+    alive: ClassVar[weakref.WeakSet[_Producer]] = weakref.WeakSet()
 
     def __init__(self, items: Iterator[Any], ahead: int, awaits: Future[Any] | None = None) -> None:
         self._awaits = awaits
@@ -71,7 +72,8 @@ class _Producer:
     def _put(self, item: object) -> None:
         while not self._stopped:
             with suppress(Full):
-                return self.queue.put(item, timeout=0.1)
+                self.queue.put(item, timeout=0.1)
+                return
 
     def get(self, block: bool = True) -> Any:
         check_same_process(self._pid)
@@ -129,7 +131,7 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
         while running or waiting or not planned:
             while not planned and len(waiting) < 2 * cpus and (planning or not (running or waiting)):
                 try:
-                    pieces = planning.get(not (running or waiting)) if planning else next(windows, _END)
+                    pieces: Any = planning.get(not (running or waiting)) if planning else next(windows, _END)
                 except Empty:
                     break
                 planned = pieces is _END
@@ -154,6 +156,8 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
                     yield from batches
                 running.popleft()
                 finished += 1
+                if (read := driver.job.read).settings.memory and read.size > memory:
+                    pa.default_memory_pool().release_unused()  # or the allocator keeps as much again
     finally:
         closed.set()
         if not sys.is_finalizing():  # by then the service's thread is frozen, and `_stop_all` has run
@@ -162,6 +166,10 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
                 unfinished.decoder.stop()
             if planning:
                 planning.stop()
+
+
+def _table_of(build: Build) -> pa.Table:
+    return build.table
 
 
 def _decode(
@@ -173,7 +181,7 @@ def _decode(
     threads: bool,
 ) -> Iterator[list[pa.RecordBatch]]:
     counts: Counts = defaultdict(float)
-    reader = job.reader([lambda table=build.table: table for build in driver.builds], threads)  # type: ignore[misc]
+    reader = job.reader([partial(_table_of, build) for build in driver.builds], threads)
     buffers = job.wait(taking, counts)
     batches = job.read_load(load, buffers, reader, counts)
     more = True

@@ -55,7 +55,9 @@ class Window:
         if not self._in_flight:
             self.pause_s = min(_LONGEST_PAUSE_S, 2 * self.pause_s or _FIRST_PAUSE_S)
         if self._refused_share > _OVERLOADED_SHARE:
-            self._safe, self._overloaded_at, self._calm_rounds = 0.9 * self._mean_in_flight, now, 0.0
+            self._overloaded_at, self._calm_rounds = now, 0.0
+        if now - self._overloaded_at < 2 * _MEAN_OVER_S:  # the mean takes that long to follow
+            self._safe = 0.9 * self._mean_in_flight
 
     def _climb(self, cap: int, succeeded: int, now: float) -> None:
         self._calm_rounds += succeeded / self._size

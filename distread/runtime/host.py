@@ -26,7 +26,8 @@ class Host:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         thread = threading.get_ident()
-        future = self._awaited[thread] = self.submit(work)
+        future = self.submit(work)
+        self._awaited[thread] = future
         try:
             return future.result()
         finally:

@@ -137,9 +137,10 @@ class Pool:
         return self.size <= size
 
     def _displace(self, unused_since: int, room: int) -> None:
-        while (
-            self._cached_size > max(0, room) and (oldest := next(iter(self._cached))).used_at < unused_since
-        ):
+        while self._cached and self._cached_size > room:
+            oldest = next(iter(self._cached))
+            if oldest.used_at >= unused_since:
+                return
             self._remove(oldest)
 
     def _uncache(self, entry: Entry) -> None:

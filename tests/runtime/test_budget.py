@@ -81,12 +81,14 @@ def test_stats_equal_the_servers_log(s3, bucket):
     assert stats.wait_s > 0 < stats.decode_s
 
 
-def test_max_usd_stops_a_run_that_outruns_it(s3, bucket):
-    url, _ = link_copies(bucket, "a", noise(10), 100)
-    budget = distread.scan(url).plan().usd * 1.05
+def test_max_usd_stops_a_run_that_outruns_it(s3, bucket, usage):
+    url, table = link_copies(bucket, "a", noise(10), 200)
     distread.configure(cache=False)
-    s3.change(cut_share=0.4)
+    budget = distread.scan(url).plan().usd * 1.05
     scan = distread.scan(url, max_usd=budget)
+    assert scan.schema == table.schema
+    s3.change(cut_share=0.4)
     with pytest.raises(distread.LimitError, match=r"stopped before s3://.*\.parquet.*max_usd"):
         scan.to_table()
-    assert 0.8 * budget < eventually(lambda: scan.stats.usd > 0.8 * budget and scan.stats.usd) <= budget
+    eventually(lambda: usage()["in_flight"] == 0)
+    assert 0.9 * budget < scan.stats.usd <= budget

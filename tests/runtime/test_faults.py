@@ -21,7 +21,7 @@ def asked(row):
 def test_errors_cuts_and_stalls_leave_the_rows_exact(s3, bucket):
     url, table = bucket.write_events(files=600, rows=20)
     scan = distread.scan(url)
-    assert scan.schema == table.schema  # a read this young has no budget for a hedge
+    assert scan.schema == table.schema
     s3.reset(ttfb_ms=10, slow_share=0, error_share=0.05, cut_share=0.02, stall_share=0.005, seed=2)
     assert scan.to_table() == table
     log = s3.log()
@@ -31,16 +31,18 @@ def test_errors_cuts_and_stalls_leave_the_rows_exact(s3, bucket):
 
 
 def test_a_stalled_body_is_hedged_before_it_times_out(s3, bucket):
-    url, table = link_copies(bucket, "a", noise(10), 300)
+    url, table = link_copies(bucket, "a", noise(10), 400)
+    distread.configure(cache=False)
     scan = distread.scan(url)
     assert scan.schema == table.schema
-    s3.reset(ttfb_ms=100, ttfb_sigma=0, slow_share=0, stall_share=0.008, seed=0)
-    assert scan.to_table() == table
-    log = eventually(lambda: all("end" in row for row in s3.log()) and s3.log())
-    stalled = [row for row in log if 0 < row["bytes"] < asked(row)[1]]
-    assert stalled
+    for seed in range(20):  # the server's dice fall by the order of arrival, so no seed is sure to stall
+        s3.reset(ttfb_ms=100, ttfb_sigma=0, slow_share=0, stall_share=0.003, seed=seed)
+        assert scan.to_table() == table
+        log = eventually(lambda: all("end" in row for row in s3.log()) and s3.log())
+        if stalled := [row for row in log if 0 < row["bytes"] < asked(row)[1]]:
+            break
+    assert 0 < len(stalled) <= scan.stats.hedges <= 0.03 * 401
     assert all(row["end"] - row["at"] < QUIET_TIMEOUT_S - 0.5 for row in stalled)
-    assert len(stalled) <= scan.stats.hedges <= 0.03 * 301
 
 
 def test_hedges_keep_to_their_budget_when_many_replies_are_slow(s3, bucket):
