@@ -133,17 +133,9 @@ def test_no_stage_changes_the_rows(tmp_path, write, seed):
 
 
 def test_tpch_files_as_their_generator_writes_them(bucket):
-    command = [
-        Path(sys.executable).with_name("tpchgen-cli"),
-        "-s",
-        "0.005",
-        "-T",
-        "lineitem",
-        "-f",
-        "parquet",
-    ]
-    options = ["--parquet-row-group-bytes", "400000", "-o", bucket.folder]
-    subprocess.run([*command, *options], check=True, capture_output=True)
+    generator = Path(sys.executable).with_name("tpchgen-cli")
+    options = ["-s", "0.005", "-T", "lineitem", "--row-group-bytes", "400000", "-o", bucket.folder]
+    subprocess.run([generator, "parquet", *options], check=True, capture_output=True)
     table = read_whole(bucket.folder / "lineitem.parquet")
     assert table["l_shipmode"].type == pa.string_view()
     mode, comment = pc.field("l_shipmode"), pc.field("l_comment")
