@@ -1,15 +1,27 @@
 """A simulated S3 for the whole run, a new bucket for each test, and settings that don't leak."""
 
 import os
+import subprocess
+import sys
 import uuid
 from dataclasses import fields
+from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import s3fs
+from moto.server import ThreadedMotoServer
 
 import distread
 from distread.settings import Settings
 from distread.testing import INSTANT, S3Simulator
-from tests.support import Bucket
+from tests.support import Bucket, events
+from tests.support.generators import take
+
+# Ray reads these when it is imported, which is before any fixture runs.
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +54,33 @@ def bucket(s3):
 def default_settings():
     yield
     distread.configure(**dict.fromkeys(field.name for field in fields(Settings)))
+
+
+@pytest.fixture(scope="session")
+def tpch_orders(tmp_path_factory):
+    """Orders exactly as tpchgen-cli writes them, and the rows whose status is "P"."""
+    folder = tmp_path_factory.mktemp("tpch")
+    generator = Path(sys.executable).with_name("tpchgen-cli")
+    subprocess.run(
+        [generator, "parquet", "-s", "0.02", "--tables", "orders", "--output-dir", folder], check=True
+    )
+    table = pq.read_table(folder / "orders.parquet")
+    assert table.schema.field("o_orderstatus").type == pa.string_view()
+    rows = [at for at, status in enumerate(table["o_orderstatus"].to_pylist()) if status == "P"]
+    return SimpleNamespace(
+        folder=folder, pending=pa.table([take(c, rows) for c in table.columns], table.schema)
+    )
+
+
+@pytest.fixture
+def moto_events(simulator):
+    """A folder's URL on moto's S3 server, the options that reach it, and its rows."""
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    options = {"key": "k", "secret": "s", "endpoint_url": "http://{}:{}".format(*server.get_host_and_port())}
+    name, table, filesystem = f"b{uuid.uuid4().hex[:12]}", events(80_000), s3fs.S3FileSystem(**options)
+    filesystem.mkdir(name)
+    for n, part in enumerate([table[:100], table[100:]]):
+        pq.write_table(part, f"{name}/events/{n}.parquet", filesystem=filesystem)
+    yield f"s3://{name}/events", options, table
+    server.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -95,7 +96,7 @@ class Job:
         counts: Counts | None = None,
     ) -> Iterator[tuple[Piece, pa.RecordBatch]]:
         """`assigned`: the service already knows of this slice. `counts` is filled with the time taken."""
-        wants, waiting = wants_of(pieces), deque(loads(pieces))
+        wants, waiting = wants_of(pieces), deque(loads(pieces, (self.read.settings.memory or math.inf) / 16))
         if wants and not assigned and len(waiting) > 1:
             port("assign", self.read, wants).result()
         counts = defaultdict(float) if counts is None else counts

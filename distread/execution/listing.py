@@ -114,7 +114,7 @@ class Lister:
         base = key.rstrip("/") + "/" if key else ""
         page = await walker.page(base)
         filtered = {path[0] for path in columns_of(self._source.first_filter)}
-        sample = [info.key for info in page.objects if paths.is_data(info.key[len(base) :])]
+        sample = [info.key for info in page.objects if filtered and paths.is_data(info.key[len(base) :])]
         keys = {
             name
             for folder in set(map(paths.folder_of, sample))
@@ -159,6 +159,7 @@ class Lister:
         root: str,
         base: str,
     ) -> list[File]:
+        self._source.conventions.notice(store, base, seen)
         data = sorted(self._data(chosen, root))
         keys = [*(info.key for info in seen), *walker.folders_seen]
         for folder, kind in {table for key in keys if (table := paths.table_format(key))}:

@@ -59,7 +59,7 @@ def make_test(column: Any, op: str, value: Any) -> Predicate:
         test = Compare(path, "==" if op in ("=", "!=") else op, value)
     else:
         raise ArgumentError(
-            f"the filter {(column, op, value)!r:.200} has no valid operator; "
+            f"{op!r} is not a valid operator in predicates, in the filter {(column, op, value)!r:.200}; "
             f"use {_OPERATORS} ('is' takes None)"
         )
     return Not(test) if op in ("not in", "is not", "!=") else test

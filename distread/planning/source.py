@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,6 +52,9 @@ class Conventions:
 
     def partition_type(self, name: str, texts: Collection[str | None]) -> pa.DataType:
         return infer_type(texts) if self.partition_schema is None else self.partition_schema.field(name).type
+
+    def notice(self, store: Store, base: str, objects: Sequence[ObjectInfo]) -> None:
+        """Everything that a listing found, hidden objects too."""
 
     def accepts(self, file: File, named: bool) -> bool:
         """`named`: the user gave this very file, not its folder."""

@@ -24,6 +24,7 @@ BALANCED_SLACK = 1.1
 LIST_TTFBS = 2.6  # a page of a listing takes this many first-byte times, on average
 _TTFB_SIGMA = 0.6  # first-byte times are about log-normal
 _UNLIMITED = 1 << 50
+_LEAST_REQUEST = 1 << 20  # nothing is split finer
 
 
 class Option(NamedTuple):
@@ -85,8 +86,8 @@ class Tradeoff:
 
     def choose(self, model: CostModel) -> Option:
         seconds = {option: self.seconds(option, model) for option in self.options}
-        slack = {"speed": 1.0, "balanced": BALANCED_SLACK, "cost": math.inf}[model.goal]
-        slowest = min(seconds.values()) * slack
+        fastest = min(seconds.values())
+        slowest = {"speed": fastest, "balanced": fastest * BALANCED_SLACK, "cost": math.inf}[model.goal]
         return min(
             (option for option in self.options if seconds[option] <= slowest),
             key=lambda o: (model.prices.usd(o.requests, size=o.bytes), seconds[o], o.bytes),
@@ -94,7 +95,8 @@ class Tradeoff:
 
 
 def usual_limits(profile: Profile) -> Limits:
-    return coalescing_limits(profile.ttfb_s, profile.connection_bytes_per_s)
+    gap, size = coalescing_limits(profile.ttfb_s, profile.connection_bytes_per_s)
+    return Limits(gap, max(size, _LEAST_REQUEST))
 
 
 def planning_limits(model: CostModel) -> Limits:
@@ -106,7 +108,7 @@ def planning_limits(model: CostModel) -> Limits:
 def candidate_limits(profile: Profile) -> list[Limits]:
     gap, size = usual_limits(profile)
     gaps = {0, *(gap >> shift for shift in (0, 1, 2, 4, 6, 8)), gap * 4, _UNLIMITED}
-    sizes = {*(max(1 << 20, size >> shift) for shift in range(4)), MAX_REQUEST_BYTES, _UNLIMITED}
+    sizes = {*(max(_LEAST_REQUEST, size >> shift) for shift in range(4)), MAX_REQUEST_BYTES, _UNLIMITED}
     return [Limits(gap, size) for gap in sorted(gaps) for size in sorted(sizes)]
 
 

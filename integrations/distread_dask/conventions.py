@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -14,12 +14,15 @@ from distread.errors import UnsupportedError
 from distread.planning.partitions import Texts, typed_value
 from distread.planning.source import ROW_NUMBER, Conventions, File
 from distread.storage.store import Store
+from distread.storage.transport import ObjectInfo
 
 
 class DaskConventions(Conventions):
     made_up: ClassVar[dict[str, str]] = {ROW_NUMBER: ROW_NUMBER}
 
-    def __init__(self, partitioning: Any, extensions: str | tuple[str, ...] | None) -> None:
+    def __init__(
+        self, partitioning: Any, extensions: str | tuple[str, ...] | None, use_summary: bool
+    ) -> None:
         if isinstance(partitioning, dict):
             partitioning = ds.partitioning(**partitioning)
         self._directories = isinstance(partitioning, ds.DirectoryPartitioning)
@@ -31,7 +34,8 @@ class DaskConventions(Conventions):
                 raise UnsupportedError("dataset['partitioning'] must be 'hive', None, or have a schema")
             partitioning = "hive"
         super().__init__(partitioning is not None, getattr(partitioning, "schema", None))
-        self._extensions = extensions
+        self._extensions, self._use_summary = extensions, use_summary
+        self.summary: File | None = None  # the folder's `_metadata`, which says which files count
         self._folders: dict[str, Texts] = {}
 
     def texts(self, store: Store, folder: str, base: str) -> Texts:
@@ -53,6 +57,13 @@ class DaskConventions(Conventions):
         texts = dict.fromkeys(self._folders[folder].get(field.name) for folder in sorted(self._folders))
         values = [typed_value(field.name, text, field.type) for text in texts if text is not None]
         return pa.array([] if self.partition_schema is not None else values, field.type).unique()
+
+    def notice(self, store: Store, base: str, objects: Sequence[ObjectInfo]) -> None:
+        summary = next((info for info in objects if info.key == base + "_metadata" and info.size), None)
+        if summary and self._use_summary:
+            self.summary = File(store, summary, {})
+            if not any(info.key.endswith(self._extensions or "") for info in objects):
+                self._extensions = None
 
     def accepts(self, file: File, named: bool) -> bool:
         if named:

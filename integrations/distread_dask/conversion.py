@@ -15,7 +15,7 @@ from dask.dataframe.utils import pyarrow_strings_enabled
 from distread.errors import ArgumentError, SchemaError
 from distread.execution.frames import rounded_by_floats, without_view_columns
 from distread.planning.source import ROW_NUMBER
-from distread_dask import masks, private
+from distread_dask import private
 
 
 @dataclass
@@ -77,9 +77,7 @@ class Conversion:
             dict.fromkeys([*(self.stored_names.get(name, str(name)) for name in columns), *self.index])
         )
 
-    def convert(
-        self, table: pa.Table, meta: Any, applied: Sequence[masks.Mask] = (), labels: tuple[int, int] = (0, 1)
-    ) -> Any:
+    def convert(self, table: pa.Table, meta: Any, labels: tuple[int, int] = (0, 1)) -> Any:
         """`meta` has the columns wanted. `labels` are the start and step of a default index."""
         positions = table[ROW_NUMBER].to_numpy() if ROW_NUMBER in table.column_names else None
         table = self._prepare(table if positions is None else table.drop_columns([ROW_NUMBER]))
@@ -94,10 +92,8 @@ class Conversion:
         if self.dtype_backend != "pyarrow":
             _refuse_rounding(table, frame)
         frame = self._set_index(frame, table)
-        for mask in applied:
-            frame = frame[masks.evaluate(mask, frame)]
         if not self.index:
-            start, step = (0, 1) if applied else labels
+            start, step = labels
             frame.index = (
                 pd.RangeIndex(start, start + step * len(frame), step)
                 if positions is None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -18,8 +18,8 @@ from distread.planning.source import ROW_NUMBER
 from distread_dask import masks
 from distread_dask.conversion import Conversion
 from distread_dask.launch import Launch
-from distread_dask.partitioning import Partition
-from distread_dask.private import BlockwiseIO, Len, PartitionsFiltered, can_push_filter, needed_columns, nodes
+from distread_dask.partitioning import Partition, may_match
+from distread_dask.private import BlockwiseIO, Expr, Len, ReadParquet, can_push_filter, needed_columns, nodes
 from distread_dask.tasks import Converter, lower
 
 
@@ -45,26 +45,36 @@ class Frame:
     def keeps_all_rows(self) -> bool:
         return all(isinstance(step, Select) for step in self.scan.spec.steps)
 
+    @property
+    def labels_are_row_numbers(self) -> bool:
+        spans = (groups for partition in self.partitions for _, groups in partition.spans)
+        return self.keeps_all_rows and all(groups is None for groups in spans)
 
-class ReadDistread(PartitionsFiltered, BlockwiseIO):
-    # masks are applied here; hints only prune; first_partitions and first_rows are all that `head` needs
-    _parameters = [
+
+class ReadDistread(ReadParquet):
+    """As a `ReadParquet` with a `path`, it stops `to_parquet(overwrite=True)` from deleting its input."""
+
+    # The mask only prunes: its Filter stays in the graph. `head` needs no more than the `first_*`.
+    _parameters: ClassVar = [
         "source",
         "columns",
-        "masks",
-        "hints",
+        "row_mask",
         "first_partitions",
         "first_rows",
         "_partitions",
         "_series",
     ]
-    _defaults = dict.fromkeys(_parameters[1:]) | {"masks": (), "hints": (), "_series": False}
-    _absorb_projections = True
-    _funcname = "read_parquet"
+    _defaults = dict.fromkeys(_parameters[1:])
+    _fusion_compression_factor = 1  # slices already pack small partitions together
 
-    @cached_property
-    def _name(self) -> str:
-        return f"read_parquet-{self.deterministic_token}"
+    def __dask_tokenize__(self) -> Any:
+        return Expr.__dask_tokenize__(self)
+
+    @property
+    def path(self) -> str:
+        source: Frame = self.source
+        store, key = source.scan.spec.dataset.source.locations[0]
+        return store.path(key)
 
     @property
     def columns(self) -> list[Any]:
@@ -80,55 +90,38 @@ class ReadDistread(PartitionsFiltered, BlockwiseIO):
         return divisions or (None,) * (len(self.source.partitions) + 1)
 
     def _simplify_up(self, parent: Any, dependents: Any) -> Any:
+        if isinstance(parent, nodes.Filter):
+            is_ours = parent.frame._name == self._name
+            return self.pruned_for(parent) if is_ours and can_push_filter(self, parent, dependents) else None
         if isinstance(parent, nodes.Index):
             wanted = needed_columns(self, parent, dependents)
             columns = [name for name in self.columns if name in wanted]
-            if columns != self.columns:
-                return nodes.Index(self.substitute_parameters({"columns": columns, "_series": False}))
-        elif isinstance(parent, nodes.Filter) and parent.frame._name == self._name and not self._series:
-            return self._push_mask(parent, dependents)
-        elif (
-            isinstance(parent, Len | nodes.Lengths)
-            and self.source.keeps_all_rows
-            and not self.masks + self.hints
-        ):
+            narrower = self.substitute_parameters({"columns": columns, "_series": False})
+            return nodes.Index(narrower) if columns != self.columns else None
+        if isinstance(parent, Len | nodes.Lengths) and self.source.keeps_all_rows and not self.row_mask:
             return nodes.Literal(sum(self._lengths) if isinstance(parent, Len) else self._lengths)
-        elif (
-            type(parent) is nodes.Head and self.first_partitions is None and parent.operand("npartitions") > 0
-        ):
-            rows = parent.n if parent.n > 0 and not self.masks else None
-            return parent.substitute(
-                self,
-                self.substitute_parameters(
-                    {"first_partitions": parent.operand("npartitions"), "first_rows": rows}
-                ),
-            )
-        return super()._simplify_up(parent, dependents)
+        if type(parent) is nodes.Head and not self.first_partitions and parent.operand("npartitions") > 0:
+            needs = {
+                "first_partitions": parent.operand("npartitions"),
+                "first_rows": max(0, parent.n) or None,
+            }
+            return parent.substitute(self, self.substitute_parameters(needs))
+        simpler = BlockwiseIO._simplify_up(self, parent, dependents)
+        if simpler is None and type(parent) is nodes.Projection and not self.row_mask:
+            users = _users(parent, dependents)
+            if any(isinstance(user, nodes.Filter) and user.frame._name == parent._name for user in users):
+                return _ProjectedRead(*parent.operands)
+        return simpler
 
-    def _push_mask(self, parent: Any, dependents: Any) -> Any:
-        if not can_push_filter(self, parent, dependents, allow_reduction=False):
-            return None
+    def pruned_for(self, parent: Any) -> Any:
+        """The same Filter, over a read that skips what its mask is sure to drop."""
         mask = masks.translate(parent.predicate, self)
-        if masks.is_comparison(mask) and not self.hints:
-            return self.substitute_parameters({"masks": (*self.masks, mask)})
-        # Pruning must not disturb the mask's other parts, nor the labels of the rows that stay.
+        # A part of the mask that looks at other rows, such as a mean, would notice the missing ones.
         row_by_row = all(node._name == self._name or _is_row_by_row(node) for node in parent.predicate.walk())
-        useful = not all(isinstance(leaf, Unknown) for leaf in leaves(masks.hint(mask, self.source.meta)))
-        if row_by_row and useful and not self.hints and (self._labels_from_files or not self._labels_matter):
-            return parent.substitute(self, self.substitute_parameters({"hints": (mask,)}))
-        return None
-
-    @property
-    def _labels_matter(self) -> bool:
-        return bool(self.source.is_stock and not self.source.conversion.index)
-
-    @property
-    def _labels_from_files(self) -> bool:
-        """Whether each row's default label is its number in its file."""
-        whole_files = all(
-            groups is None for partition in self.source.partitions for _, groups in partition.spans
-        )
-        return bool(self._labels_matter and whole_files and self.source.keeps_all_rows and not self.masks)
+        useless = all(isinstance(leaf, Unknown) for leaf in leaves(masks.hint(mask, self.source.meta)))
+        if self.row_mask or useless or not row_by_row:
+            return None
+        return parent.substitute(self, self.substitute_parameters({"row_mask": mask}))
 
     @cached_property
     def _lengths(self) -> tuple[int, ...]:
@@ -145,25 +138,45 @@ class ReadDistread(PartitionsFiltered, BlockwiseIO):
 
     def _lower(self) -> Any:
         source: Frame = self.source
-        chosen = list(self._partitions)
+        spec, chosen = source.scan.spec, list(self._partitions)
+        places, names = sorted(set(chosen[: self.first_partitions])), source.conversion.to_read(self.columns)
+        if self.row_mask:
+            pruned = spec.then(Filter(Hint(masks.hint(self.row_mask, source.meta))))
+            # The rows that stay must keep the labels that they would have had.
+            if source.conversion.index or not source.is_stock:
+                spec = pruned
+            elif source.labels_are_row_numbers:
+                spec, names = pruned, [*names, ROW_NUMBER]
+            else:
+                places = may_match(pruned, source.partitions, places)
         layout: dict[int, list[Span]] = {}
-        for place in sorted(set(chosen[: self.first_partitions])):
+        for place in places:
             for position, groups in source.partitions[place].spans:
                 layout.setdefault(position, []).append(Span(place, groups))
-        names = source.conversion.to_read(
-            [*self.columns, *(name for mask in self.masks for name in masks.columns_in(mask))]
-        )
-        names += [ROW_NUMBER] if self.hints and self._labels_from_files else []
-        pruning = [Filter(Hint(masks.hint(mask, source.meta))) for mask in self.masks + self.hints]
-        everything = len(self.columns) == len(source.meta.columns) and self.operand("columns") is None
-        spec = source.scan.spec.then(*pruning, Select(tuple(names), exhaustive=everything))
+        spec = spec.then(Select(tuple(names), exhaustive=self.operand("columns") is None))
         launch = Launch(spec, BLOCK_BYTES, self.first_rows, layout)
         source.scan.last_run = launch.run.record
-        converter = Converter(source.conversion, self._meta, self.masks, self._name)
-        return lower(launch, converter, chosen, source.partitions, self.divisions, self._name)
+        converter = Converter(source.conversion, self._meta, self._name)
+        return lower(launch, converter, chosen, source.partitions, self.divisions)
+
+
+class _ProjectedRead(nodes.Projection):
+    """In `df[mask].a`, Dask moves the filter above the projection, where the read itself can't see it."""
+
+    def _simplify_up(self, parent: Any, dependents: Any) -> Any:
+        read = self.frame
+        if not (isinstance(parent, nodes.Filter) and isinstance(read, ReadDistread)):
+            return None
+        inside, direct = {node._name for node in parent.walk()}, _users(read, dependents)
+        users = [*direct, *(user for node in direct for user in _users(node, dependents))]
+        is_sole_use = parent.frame._name == self._name and all(user._name in inside for user in users)
+        return read.pruned_for(parent) if is_sole_use else None  # or the files would be read twice
+
+
+def _users(node: Any, dependents: Any) -> list[Any]:
+    return [user for reference in dependents[node._name] if (user := reference()) is not None]
 
 
 def _is_row_by_row(node: Any) -> bool:
-    return isinstance(node, nodes.Elemwise | nodes._DelayedExpr) and not isinstance(
-        node, nodes.Map | nodes.Apply
-    )
+    runs_user_code = isinstance(node, nodes.Map | nodes.Apply)
+    return isinstance(node, nodes.Elemwise | nodes._DelayedExpr) and not runs_user_code

@@ -13,7 +13,6 @@ from distread import ArgumentError, Scan, UnsupportedError
 from distread.execution.spec import digest_steps
 from distread.execution.table_join import TableJoin, whole_build
 from distread.planning import paths
-from distread.planning.query import Select
 from distread.planning.source import ROW_NUMBER
 from distread.scan import SCAN_OPTIONS, Names, make_join
 from distread_dask import cluster, masks, partitioning
@@ -24,7 +23,10 @@ from distread_dask.joining import BroadcastJoin, FrameJoin
 from distread_dask.launch import share
 from distread_dask.partitioning import Partition
 from distread_dask.private import new_collection, nodes
+from distread_dask.summary import keep_summarised
 from distread_dask.tasks import LoadBuild
+
+_ENGINES = "distread", "pyarrow", "auto"
 
 
 def read_parquet(
@@ -50,19 +52,21 @@ def read_parquet(
 ) -> Any:
     """In place of `dd.read_parquet`. It also takes the options of `distread.scan`.
 
-    Footers are always read from the files themselves, by the I/O service, so `ignore_metadata_file`
-    and `metadata_task_size` have nothing to change.
+    The I/O service reads all footers, with no tasks, so `metadata_task_size` has nothing to change.
     """
     dataset = dict(dataset or {})
     filesystem = dataset.pop("filesystem", filesystem)
     ours = {name: options.pop(name) for name in (*SCAN_OPTIONS, "merge_schema") if name in options}
     ours["schema"] = dataset.pop("schema", None) or options.pop("schema", None)
+    if isinstance(engine, str) and engine not in _ENGINES:
+        raise ArgumentError(f'Unsupported engine: "{engine}". Valid choices are {", ".join(_ENGINES)}')
+    options.pop("read_from_paths", None)  # Dask still takes it, but it has long had no meaning there
     layout = dataset.pop("partitioning", "hive")
     refused = [
         *(name for name, value in options.items() if value != {}),
         *(f"dataset[{name!r}]" for name in dataset),
     ]
-    if refused or engine not in (None, "distread", "pyarrow", "auto"):
+    if refused or engine not in (None, *_ENGINES):
         raise UnsupportedError(
             f"distread can't honour {', '.join(refused) or f'engine={engine!r}'}: it opens and decodes files in its own way"
         )
@@ -77,7 +81,9 @@ def read_parquet(
 
     cluster.attach()
     is_folder = not isinstance(path, list | tuple | set) and not paths.is_pattern(str(path))
-    conventions = DaskConventions(layout, parquet_file_extension if is_folder else None)
+    conventions = DaskConventions(
+        layout, parquet_file_extension if is_folder else None, is_folder and not ignore_metadata_file
+    )
     scan = distread.scan(
         path,
         filters=masks.from_filters(filters) if filters is not None and filters != [] else None,
@@ -86,6 +92,8 @@ def read_parquet(
         partitioning=conventions,
         **ours,
     )
+    if scan.spec.discover() and conventions.summary:
+        keep_summarised(scan.spec, conventions.summary)
     catalog, schema = scan.spec.discover().catalog, scan.schema
     schema = schema.remove(schema.get_field_index(ROW_NUMBER))
     in_folders = [name for name in catalog.partition_names if name not in catalog.stored_names]
@@ -95,7 +103,9 @@ def read_parquet(
 
     divide_on = conversion.index[0] if calculate_divisions and len(conversion.index) == 1 else None
     arrangement = split_row_groups, blocksize, aggregate_files, divide_on
-    partitions = partitioning.stock_partitions(scan.spec, *arrangement, filtered=bool(scan.spec.steps))
+    partitions = partitioning.stock_partitions(
+        scan.spec, *arrangement, keep_labels=index is None and not keys
+    )
     divisions = partitioning.divisions(partitions, schema.field(divide_on).type) if divide_on else None
     source = _source(scan, partitions, divisions, conversion, meta, arrangement, is_stock=True)
     chosen = None if columns is None else list(columns) if isinstance(columns, list | tuple) else [columns]
@@ -133,13 +143,13 @@ def broadcast_join(
     **options: Any,
 ) -> Any:
     """Join any DataFrame with a table that fits in memory. The other arguments are those of `Scan.join`."""
-    wire, join = cluster.attach(), make_join(build, on, how, **options)
+    wire = cluster.attach()
     read, columns = df.expr.simplify(), list(df.columns)
     read = read.frame if isinstance(read, nodes.Projection) else read
     if isinstance(read, ReadDistread) and not (
-        read.masks or read.source.conversion.index or read.source.conversion.stored_names
+        read.row_mask or read.source.conversion.index or read.source.conversion.stored_names
     ):
-        source, scan = read.source, Scan(read.source.scan.spec.then(Select(tuple(columns)), join))
+        source, scan = read.source, read.source.scan.select(columns).join(build, on, how, **options)
         keys = {name: keys for name, keys in source.conversion.partition_keys.items() if name in columns}
         conversion = replace(source.conversion, partition_keys=keys, categories=None)
         same_dtypes = dtype_backend in (None, conversion.dtype_backend) and set(columns) <= set(
@@ -148,6 +158,7 @@ def broadcast_join(
         if same_dtypes and (meta := conversion.settle(scan.schema))[columns].dtypes.equals(df.dtypes):
             joined = _source(scan, source.partitions, None, conversion, meta, source.token, is_stock=False)
             return new_collection(ReadDistread(joined, _partitions=read.operand("_partitions")))
+    join = make_join(build, on, how, **options)
     side, table = whole_build(join)
     name = tokenize(digest_steps([join]), dtype_backend)
     joiner = FrameJoin(TableJoin(join, table), join._replace(build=None), Conversion(dtype_backend), name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -63,7 +63,7 @@ def _key(values: pd.Series) -> pa.Array:
 
 
 class BroadcastJoin(nodes.Blockwise):
-    _parameters = ["join", "frame", "build"]  # noqa: RUF012
+    _parameters: ClassVar = ["join", "frame", "build"]
     operation = staticmethod(FrameJoin.apply)
 
     @cached_property

@@ -6,7 +6,6 @@ prunes only what every reading of the mask would reject.
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -21,14 +20,6 @@ from distread_dask.private import isin_values, nodes
 Mask = tuple[Any, ...]  # (operator, column, value), ("&" or "|", mask, mask), or UNKNOWN
 UNKNOWN: Mask = ("?",)
 _COMPARISONS = {nodes.EQ: "==", nodes.NE: "!=", nodes.LT: "<", nodes.LE: "<=", nodes.GT: ">", nodes.GE: ">="}
-_OPERATORS = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
 
 
 def translate(node: Any, source: Any) -> Mask:
@@ -55,29 +46,6 @@ def translate(node: Any, source: Any) -> Mask:
         if pd.api.types.is_scalar(node.left) and pd.api.types.is_scalar(node.right):
             return "within", name, (node.left, node.right)
     return UNKNOWN
-
-
-def is_comparison(mask: Mask) -> bool:
-    """Whether stock Dask would push it into its reader, which also renumbers a default index."""
-    return all(map(is_comparison, mask[1:])) if mask[0] in ("&", "|") else mask[0] in _OPERATORS
-
-
-def columns_in(mask: Mask) -> list[str]:
-    return (
-        [name for part in mask[1:] for name in columns_in(part)] if mask[0] in ("&", "|") else list(mask[1:2])
-    )
-
-
-def evaluate(mask: Mask, frame: pd.DataFrame) -> pd.Series:
-    op, left, right = mask
-    if op in ("&", "|"):
-        return (operator.and_ if op == "&" else operator.or_)(evaluate(left, frame), evaluate(right, frame))
-    values = frame[left]
-    if isinstance(values.dtype, pd.CategoricalDtype) and not values.dtype.ordered:
-        # Stock Dask lets `df.year > 2020` through on a partition column, which pandas alone would refuse.
-        by_category = np.append(_OPERATORS[op](values.cat.categories, right), op == "!=").astype(bool)
-        return pd.Series(by_category[values.cat.codes.to_numpy()], frame.index)
-    return _OPERATORS[op](values, right)
 
 
 def hint(mask: Mask, meta: pd.DataFrame) -> p.Predicate:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ from distread.execution.survey import RowGroup, Surveyed, decoded_per_byte, surv
 from distread.planning.files import SMALL_FILE
 from distread.planning.literals import to_arrow
 from distread.planning.slices import PIECE_WORK, divide, slice_count
+from distread.planning.source import File
 from distread_dask.private import aggregation_depth
 
 _DEFAULT_BLOCKSIZE = "256MiB"
@@ -38,10 +40,10 @@ class Partition:
 
 
 def stock_partitions(
-    spec: Spec, split: Any, blocksize: Any, aggregate: Any, divide_on: str | None, filtered: bool
+    spec: Spec, split: Any, blocksize: Any, aggregate: Any, divide_on: str | None, keep_labels: bool
 ) -> list[Partition]:
     """Those that `dd.read_parquet` makes with these options."""
-    found = spec.discover()
+    found, filtered = spec.discover(), bool(spec.steps)
     depth = aggregation_depth(aggregate, found.catalog.partition_names)
     size = None
     if split in ("infer", "adaptive") and blocksize:
@@ -54,20 +56,17 @@ def stock_partitions(
         ):
             size = None
     count = None if isinstance(split, str) or not split else int(split)
-    labelled = not filtered and any(
-        _labels((f.schema.arrow.metadata or {}).get(b"pandas")) != (0, 1) for f in found.sample.values()
+    labelled = (
+        keep_labels
+        and not filtered
+        and any(
+            _labels((f.schema.arrow.metadata or {}).get(b"pandas")) != (0, 1) for f in found.sample.values()
+        )
     )
     everywhere = bool(size or count or divide_on or labelled)
 
-    def needs_footer(file: Any) -> bool:
-        # A small file's footer would be fetched again with its rows, so a filter alone doesn't ask for it.
-        return everywhere or (filtered and (file.info.size > SMALL_FILE or file[:2] in found.sample))
-
-    files = [
-        item
-        for item in survey(spec, needs_footer, divide_on)
-        if item.groups != [] or not (filtered or everywhere)
-    ]
+    files = survey(spec, lambda file: everywhere or (filtered and _worth_a_footer(spec, file)), divide_on)
+    files = [item for item in files if item.groups != [] or not (filtered or everywhere)]
     if not (size or count):
         return [
             Partition(
@@ -88,7 +87,29 @@ def stock_partitions(
                 held = 0
             partitions[-1].add(item.position, group)
             previous, held = item, held + group.byte_size
+        if (
+            labelled
+            and partitions
+            and partitions[-1].groups == item.groups
+            and len(partitions[-1].spans) == 1
+        ):
+            partitions[-1].labels = _labels(item.pandas_metadata)
     return partitions
+
+
+def _worth_a_footer(spec: Spec, file: File) -> bool:
+    """A small file's footer would be fetched again with its rows, so a filter alone doesn't ask for it."""
+    return file.info.size > SMALL_FILE or (file.store, file.info) in spec.discover().sample
+
+
+def may_match(spec: Spec, partitions: Sequence[Partition], among: Iterable[int]) -> list[int]:
+    left = {item.position: item.groups for item in survey(spec, partial(_worth_a_footer, spec))}
+
+    def has_rows(position: int, span: range | None) -> bool:
+        groups = left.get(position, [])
+        return groups is None or any(span is None or group.number in span for group in groups)
+
+    return [at for at in among if any(has_rows(*span) for span in partitions[at].spans)]
 
 
 def _may_join(left: Surveyed, right: Surveyed, depth: bool | int | None) -> bool:

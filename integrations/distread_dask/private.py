@@ -19,6 +19,7 @@ try:
     from dask.dataframe.dask_expr._collection import new_collection
     from dask.dataframe.dask_expr._reductions import Len
     from dask.dataframe.dask_expr.io.io import BlockwiseIO
+    from dask.dataframe.dask_expr.io.parquet import ReadParquet
     from dask.dataframe.io.parquet.arrow import ArrowDatasetEngine, PartitionObj
     from dask.dataframe.io.parquet.core import NONE_LABEL, set_index_columns
     from dask.dataframe.io.parquet.utils import _get_aggregation_depth as aggregation_depth
@@ -43,6 +44,7 @@ __all__ = [
     "PandasFrameBackend",
     "PartitionObj",
     "PartitionsFiltered",
+    "ReadParquet",
     "Task",
     "TaskRef",
     "aggregation_depth",

@@ -32,9 +32,8 @@ class _Remote:
         self._client, self._job, self.pieces = client, launch.job, launch.pieces
         self.slots, self.nodes = launch.topology.slots, launch.topology.nodes
         worker = cluster.this_worker()
-        self.node = get_address_host(
-            worker.address if worker else get_local_address_for(client.scheduler.address)
-        )
+        own = worker.address if worker else f"{get_local_address_for(client.scheduler.address)}:0"
+        self.node = get_address_host(own)
         self._builds = [
             client.submit(SharedBuild.load, build, key=f"distread-build-{build.token}")
             for build in launch.builds

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -18,7 +18,6 @@ from distread.planning.pieces import Piece
 from distread.planning.slices import divide, slice_count, work
 from distread_dask.conversion import Conversion
 from distread_dask.launch import Launch, SharedBuild, rows
-from distread_dask.masks import Mask
 from distread_dask.partitioning import Partition
 from distread_dask.plugins import Slice
 from distread_dask.private import BlockwiseIO, DataNode, Expr, PartitionsFiltered, Task, TaskRef
@@ -31,7 +30,6 @@ _LEAST_SLICES = 5
 class Converter:
     conversion: Conversion
     meta: Any
-    masks: tuple[Mask, ...]
     name: str
 
     def __dask_tokenize__(self) -> str:
@@ -65,9 +63,7 @@ def read_slice(own: Slice, *builds: pa.Table) -> dict[int | None, pa.Table]:
 def to_partition(
     tables: dict[int | None, pa.Table], converter: Converter, place: tuple[int, tuple[int, int]]
 ) -> Any:
-    return converter.conversion.convert(
-        tables.get(place[0], tables[None]), converter.meta, converter.masks, place[1]
-    )
+    return converter.conversion.convert(tables.get(place[0], tables[None]), converter.meta, place[1])
 
 
 def read_partition(
@@ -86,14 +82,14 @@ class _Opaque(Expr):
 
 
 class LoadBuild(_Opaque):
-    _parameters = ["build"]  # noqa: RUF012
+    _parameters: ClassVar = ["build"]
 
     def _task(self, name: Any, index: int) -> Any:
         return Task(name, SharedBuild.load, self.build)
 
 
 class ReadSlices(_Opaque):
-    _parameters = ["planned"]  # noqa: RUF012  (then a LoadBuild for each join)
+    _parameters: ClassVar = ["planned"]  # then a LoadBuild for each join
 
     def _divisions(self) -> tuple[None, ...]:
         return (None,) * (len(self.planned.slices) + 1)
@@ -103,7 +99,7 @@ class ReadSlices(_Opaque):
 
 
 class ReadPartitions(PartitionsFiltered, BlockwiseIO):
-    _parameters = ["planned", "_partitions"]  # noqa: RUF012  (then a ReadSlices, or a LoadBuild for each join)
+    _parameters: ClassVar = ["planned", "_partitions"]  # then a ReadSlices, or a LoadBuild for each join
 
     @cached_property
     def _name(self) -> str:
@@ -122,7 +118,15 @@ class ReadPartitions(PartitionsFiltered, BlockwiseIO):
         at, place = planned.slice_of[index], DataNode(None, planned.places[index])
         if needs and isinstance(needs[0], ReadSlices):
             return Task(name, to_partition, TaskRef((needs[0]._name, at)), planned.converter, place)
-        return Task(name, read_partition, planned.slices[at], planned.converter, place, *_first_keys(needs))
+        return Task(
+            name,
+            read_partition,
+            planned.slices[at],
+            planned.converter,
+            place,
+            *_first_keys(needs),
+            _data_producer=True,
+        )
 
 
 def _first_keys(expressions: Sequence[Any]) -> list[Any]:
@@ -135,7 +139,6 @@ def lower(
     chosen: list[int],
     partitions: list[Partition],
     divisions: tuple[Any, ...],
-    name: str,
 ) -> Any:
     by_place: dict[int, list[Piece]] = {place: [] for place in chosen}
     for piece in launch.pieces:
@@ -146,7 +149,7 @@ def lower(
     packed = len(by_place) >= 1.5 * count
     runs = divide(list(by_place), weights, count if packed else len(by_place))
     slices = [
-        Slice(launch.job, [piece for place in run for piece in by_place[place]], f"{name}-{run[0]}")
+        Slice(launch.job, [piece for place in run for piece in by_place[place]], f"{converter.name}-{run[0]}")
         for run in runs
     ]
     slice_of = {place: at for at, run in enumerate(runs) for place in run}

@@ -42,6 +42,8 @@ class RayConventions(Conventions):
         try:
             values = self._parser(path[len(self.base) :] + "file")
         except ValueError as error:
+            if folder == base:  # stray files there may yet be left out by their extension
+                return {}
             raise SchemaError(f"{store.url(folder)} doesn't fit the partitioning: {error}") from None
         return {name: None if value is None else str(value) for name, value in values.items()}
 

@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
+
+pytest.register_assert_rewrite("tests.support.engines", "tests.support.generators", "tests.support.reads")
 
 SHARED = Path(__file__).parents[3] / "shared"
 

@@ -1,0 +1,162 @@
+"""Three worker processes, each with an address of its own."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import distributed
+import pyarrow as pa
+import pytest
+
+import distread
+import distread_dask
+from distread.execution import builds
+from distread.execution.job import local_port
+from distread.join.table import BuildTable
+from distread.testing import INSTANT
+from distread_dask import cluster as ours
+from distread_dask.plugins import NAME, DaskHead
+from tests.support import events, eventually
+from tests.support.engines import ClusterChecks, data_requests
+from tests.support.generators import assert_same
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="only Linux has all of 127.0.0.0/8 on loopback"
+)
+
+
+class DaskCluster:
+    size = 3
+    preload, to_batches = staticmethod(distread_dask.preload), staticmethod(distread_dask.to_batches)
+
+    def __init__(self, client):
+        self.client = client
+
+    def rows(self, scan):
+        return distread_dask.from_scan(scan).compute()["id"].tolist()
+
+    def rows_in_one_task(self, scan):
+        on_one = self.client.compute(distread_dask.from_scan(scan), workers=min(self.client.nthreads()))
+        return on_one.result()["id"].tolist()
+
+    def counts(self):
+        return list(ours.gather_counts().values())
+
+    def caller_node(self):
+        return "127.0.0.1"
+
+
+@pytest.fixture(scope="module")
+def cluster(simulator):
+    scheduler = {
+        "cls": distributed.Scheduler,
+        "options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"},
+    }
+    workers = {
+        n: {"cls": distributed.Nanny, "options": {"host": f"127.0.0.{n}", "nthreads": 1}} for n in (1, 2, 3)
+    }
+    with distributed.SpecCluster(workers, scheduler) as nodes, distributed.Client(nodes) as client:
+        client.wait_for_workers(3)
+        yield DaskCluster(client)
+        distread_dask.shutdown()
+
+
+class TestOnDask(ClusterChecks):
+    pass
+
+
+@pytest.mark.parametrize("finish", ["compute", "persist", "to_delayed"])
+def test_a_build_table_is_fetched_once_and_indexed_once_a_worker(cluster, bucket, s3, finish):
+    url, table = bucket.write_events(files=16, rows=1000)
+    bucket.write("users/0.parquet", events(1000).select(["id", "amount"]).rename_columns(["user", "w"]))
+    before = cluster.client.run(lambda: BuildTable.built)
+
+    joined = distread_dask.broadcast_join(distread_dask.read_parquet(url), bucket.url("users"), "user")
+    if finish == "to_delayed":
+        rows = sum(len(part.compute()) for part in joined.to_delayed())
+    else:
+        rows = len(joined.persist().compute() if finish == "persist" else joined.compute())
+
+    assert rows == len(table)
+    assert len([row for row in data_requests(s3) if row["key"].startswith("users")]) == 1
+    after = cluster.client.run(lambda: BuildTable.built)
+    assert 1 <= sum(after.values()) - sum(before.values())
+    assert all(after[worker] - before[worker] <= 1 for worker in after)
+
+
+def test_a_lost_build_table_is_made_again(cluster, bucket, s3):
+    url, table = bucket.write_events()
+    bucket.write("users/0.parquet", {"user": range(1000)})
+    joined = distread_dask.from_scan(distread.scan(url).join(bucket.url("users"), "user")).optimize()
+    cluster.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.plugins[NAME].head._builds.clear())
+    s3.reset(**INSTANT)
+
+    assert len(joined.compute()) == len(table)
+
+    assert [row for row in data_requests(s3) if row["key"].startswith("users")]
+
+
+def test_an_unused_build_table_is_freed(cluster, bucket):
+    distread_dask.shutdown()
+    distread.configure(idle_seconds=2)
+    joined = distread.scan(bucket.write_events()[0]).join(pa.table({"user": [1]}), "user")
+
+    def held():
+        return sum(cluster.client.run(lambda: len(builds.tables) + len(builds.indexes)).values())
+
+    distread_dask.from_scan(joined).compute()
+    assert held()
+    eventually(lambda: not held())
+
+
+def test_a_task_can_be_the_caller_of_a_stream(cluster, bucket):
+    url, table = bucket.write_events()
+    got = cluster.client.submit(lambda scan: distread_dask.to_batches(scan).read_all(), distread.scan(url))
+    assert_same(got.result(), table)
+
+
+def test_a_cancelled_read_stops_fetching_and_frees_its_memory(cluster, bucket, s3):
+    url, _ = bucket.write_events(files=1000, rows=10)
+    distread.configure(max_in_flight=6)
+    frame = distread_dask.from_scan(distread.scan(url))
+    s3.reset(**INSTANT | {"ttfb_ms": 50})
+    running = cluster.client.compute(frame)
+    eventually(s3.log)
+
+    running.cancel()
+
+    def usage():
+        return cluster.client.run(lambda: local_port("usage").result()).values()
+
+    eventually(lambda: all(each["in_flight"] == 0 and each["idle_s"] > 0.5 for each in usage()), 60)
+    assert s3.stats()["requests"] < 700
+
+
+@pytest.mark.parametrize("victim", ["coordinator", "worker"])
+def test_a_kill_in_mid_read_costs_no_row(cluster, bucket, s3, victim):
+    url, table = bucket.write_events(files=400, rows=500)
+    distread.configure(max_in_flight=9)
+    s3.reset(**INSTANT | {"ttfb_ms": 100})
+
+    def fetching():
+        states = cluster.client.run(lambda: (os.getpid(), local_port("usage").result()["in_flight"]))
+        return next((pid for pid, in_flight in states.values() if in_flight), None)
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(cluster.rows, distread.scan(url))
+        pid = eventually(fetching, 60)
+        if victim == "worker":
+            os.kill(pid, signal.SIGKILL)
+        else:
+            cluster.client.run_on_scheduler(
+                lambda dask_scheduler: setattr(dask_scheduler.plugins[NAME], "head", DaskHead(dask_scheduler))
+            )
+        killed_in_mid_read = not reading.done() and len({row["key"] for row in s3.log()}) < 400
+
+        assert reading.result() == table["id"].to_pylist()
+
+    assert killed_in_mid_read
+    if victim == "coordinator":
+        assert s3.stats()["peak_in_flight"] <= 9
+    cluster.client.wait_for_workers(3)

@@ -1,0 +1,195 @@
+import os
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+import ray
+import s3fs
+from ray.data.expressions import col
+
+import distread
+import distread_ray
+from distread.join.table import BuildTable
+from distread.testing import INSTANT
+from distread_ray import cluster, private
+from tests.support import eventually
+from tests.support.generators import assert_same, random_queries, write_dataset
+from tests.support.joins import HOWS, join_case, pairs
+
+pytestmark = pytest.mark.usefixtures("one_node")
+
+
+def collect(dataset):
+    blocks = [block for block in ray.get(dataset.to_arrow_refs()) if len(block)]
+    return pa.concat_tables(blocks) if blocks else dataset.schema().base_schema.empty_table()
+
+
+def fetched(s3):
+    return s3.stats()["bytes"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_reads_equal_pyarrows(bucket, s3, seed):
+    table = write_dataset(bucket.folder / "t", seed)
+    filesystem = s3fs.S3FileSystem(**s3.storage_options) if seed % 4 >= 2 else None
+    for query in random_queries(table, seed, 3):
+        scan = distread.scan(bucket.url("t"), query.columns, query.filters, filesystem=filesystem)
+        assert_same(collect(distread_ray.from_scan(scan)), query.answer(table), query)
+
+
+def test_unmodified_tpchgen_output_filters_on_string_views(bucket, tpch_orders):
+    (bucket.folder / "orders").symlink_to(tpch_orders.folder)
+    dataset = distread_ray.read_parquet(bucket.url("orders")).filter(expr=col("o_orderstatus") == "P")
+    assert_same(collect(dataset), tpch_orders.pending)
+
+
+def test_it_reads_from_moto(moto_events):
+    url, options, table = moto_events
+    assert_same(collect(distread_ray.read_parquet(url, storage_options=options)), table)
+
+
+def test_columns_and_filters_reach_the_plan(bucket, s3):
+    url, table = bucket.write_events(files=8, rows=200_000)
+    size = sum(path.stat().st_size for path in bucket.folder.rglob("*.parquet"))
+
+    dataset = distread_ray.read_parquet(url).filter(expr=col("id") < 300_000).select_columns(["user"])
+
+    assert_same(collect(dataset), table.slice(0, 300_000).select(["user"]))
+    assert fetched(s3) < size / 5
+
+
+def test_a_filter_that_does_not_translate_still_filters(bucket):
+    url, table = bucket.write_events()
+    dataset = distread_ray.read_parquet(url).filter(expr=(col("id") * 2 > col("user")) & (col("user") != 3))
+    expected = table.filter((pc.field("id") * 2 > pc.field("user")) & (pc.field("user") != 3))
+    assert_same(collect(dataset), expected)
+
+
+@pytest.mark.parametrize("files", [3, 70])
+def test_count_reads_only_footers(bucket, s3, files):
+    url, _ = bucket.write_events(files=files, rows=40_000)
+
+    assert distread_ray.read_parquet(url).count() == files * 40_000
+
+    assert len([row for row in s3.log() if row["op"] == "GET"]) == files
+    assert fetched(s3) <= files * (64 << 10)
+
+
+def test_count_under_a_filter_and_with_no_match(bucket):
+    dataset = distread_ray.read_parquet(bucket.write_events()[0])
+    assert dataset.filter(expr=col("id") >= 3990).count() == 10
+    assert dataset.filter(expr=col("id") < 0).take_all() == []
+    assert "amount" in repr(dataset)
+
+
+def test_small_files_are_fetched_once_each(bucket, s3):
+    url, table = bucket.write_events(files=100, rows=10)
+    assert_same(collect(distread_ray.read_parquet(url)), table)
+    assert len({row["key"] for row in s3.log() if row["op"] == "GET"}) == 100
+    assert s3.stats()["get"] <= 103
+
+
+def test_take_stops_fetching_and_frees_what_was_read_ahead(bucket, s3):
+    bucket.write_events(files=1, rows=400_000)
+    for n in range(1, 200):
+        bucket.path(f"events/part-{n:05}.parquet").hardlink_to(bucket.path("events/part-00000.parquet"))
+    size = 200 * bucket.path("events/part-00000.parquet").stat().st_size
+    distread.configure(memory="256MiB")
+
+    assert len(distread_ray.read_parquet(bucket.url("events")).take(3)) == 3
+
+    eventually(
+        lambda: [(u["pinned_bytes"], u["in_flight"]) for u in cluster.tell_running("usage")] == [(0, 0)]
+    )
+    assert fetched(s3) < size / 2
+
+
+def test_several_epochs_of_iter_batches_and_streaming_split(bucket, s3):
+    url, table = bucket.write_events(files=4, rows=50_000)
+    dataset = distread_ray.read_parquet(url, shuffle="files")
+    (split,) = dataset.streaming_split(1)
+    for source in dataset, dataset, split, split:
+        ids = np.concatenate([batch["id"] for batch in source.iter_batches(batch_size=30_000)])
+        assert np.array_equal(np.sort(ids), table["id"])
+    assert fetched(s3) < 1.3 * sum(path.stat().st_size for path in bucket.folder.rglob("*.parquet"))
+
+
+@pytest.mark.parametrize("how", HOWS)
+def test_joins_equal_duckdbs(bucket, how):
+    for seed in range(2):
+        probe, build, keys, expected = join_case(seed, how)
+        url = bucket.write(f"{seed}/probe.parquet", probe)
+        on_disk = bucket.write(f"{seed}/build.parquet", build)
+        for joined in (
+            distread_ray.from_scan(distread.scan(url).join(on_disk, keys, how)),
+            distread_ray.broadcast_join(ray.data.from_arrow(probe), build, keys, how),
+        ):
+            assert pairs(collect(joined)) == expected
+
+
+def test_broadcast_join_prunes_a_plain_read_and_indexes_once_a_process(bucket, s3):
+    url, _ = bucket.write_events(files=8, rows=200_000)
+    size = sum(path.stat().st_size for path in bucket.folder.rglob("*.parquet"))
+    dataset = distread_ray.read_parquet(url).select_columns(["id", "user"])
+
+    joined = distread_ray.broadcast_join(dataset, pa.table({"id": [5, 6], "w": [1, 2]}), "id")
+
+    assert collect(joined).select(["id", "w"]).to_pydict() == {"id": [5, 6], "w": [1, 2]}
+    assert fetched(s3) < size / 10
+
+    def builds(block):
+        return {"pid": [os.getpid()], "built": [BuildTable.built]}
+
+    everything = distread_ray.read_parquet(url, override_num_blocks=8)
+    seen = distread_ray.broadcast_join(everything, pa.table({"user": [1]}), "user", "left")
+    rows = seen.map_batches(builds, batch_size=None).take_all()
+    assert len(rows) == 8
+    assert len({(row["pid"], row["built"]) for row in rows}) == len({row["pid"] for row in rows})
+
+
+def test_a_task_can_be_the_caller_of_a_stream(bucket):
+    url, table = bucket.write_events()
+
+    @ray.remote
+    def consume(scan):
+        return distread_ray.to_batches(scan).read_all()
+
+    assert_same(ray.get(consume.remote(distread.scan(url))), table)
+
+
+def test_local_files_need_no_actor(tmp_path, bucket):
+    _, table = bucket.write_events()
+    distread_ray.shutdown()
+    eventually(lambda: not cluster.actors().running())
+    assert_same(collect(distread_ray.read_parquet(bucket.folder / "events")), table)
+    assert not cluster.actors().running()
+
+
+def test_idle_actors_exit_and_their_figures_remain(bucket, s3):
+    distread_ray.shutdown()
+    distread.configure(idle_seconds=2)
+    scan = distread.scan(bucket.write_events(files=2, rows=60_000)[0])
+    collect(distread_ray.from_scan(scan))
+    assert cluster.actors().running()
+
+    eventually(lambda: not cluster.actors().running())
+
+    assert scan.stats.requests == s3.stats()["requests"]
+
+
+def test_no_task_is_over_a_mebibyte(bucket):
+    bucket.write("wide/0.parquet", {f"column_{n}": [n] * 40 for n in range(5000)}, row_group_size=4)
+    source = private.sole_datasource(distread_ray.read_parquet(bucket.url("wide")))
+    tasks = source.get_read_tasks(1, data_context=ray.data.DataContext.get_current())
+    assert max(len(pickle.dumps(task)) for task in tasks) < 1 << 20
+    assert sum(len(block) for task in tasks for block in task()) == 40
+
+
+def test_errors_name_the_cause(bucket, s3):
+    s3.reset(**INSTANT)
+    with pytest.raises(distread.NotFoundError, match="nowhere"):
+        distread_ray.read_parquet(bucket.url("nowhere"))
+    with pytest.raises(distread.ArgumentError, match="nope"):
+        distread_ray.read_parquet(bucket.write_events()[0], columns=["nope"])

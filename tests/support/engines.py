@@ -1,0 +1,216 @@
+"""Checks that must hold on every cluster. Each engine's test module supplies a `cluster` fixture to run them.
+
+A cluster has `rows(scan)`, which reads it there and gives its ids; `counts()`, the figures of each of
+its services; `preload`; and `to_batches`.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import distread
+from distread.testing import INSTANT
+from tests.support import events
+from tests.support.generators import assert_same
+
+
+def data_requests(s3):
+    return [row for row in s3.log() if row["op"] == "GET"]
+
+
+def busiest_second(log):
+    starts = np.array(sorted(row["at"] for row in log))
+    return int((np.searchsorted(starts, starts + 1.0) - np.arange(len(starts))).max())
+
+
+class ClusterChecks:
+    @pytest.mark.parametrize("cap", [4, 32])
+    def test_the_cap_is_reached_and_never_passed_with_every_service_fetching(self, cluster, bucket, s3, cap):
+        url, table = bucket.write_events(files=200 + cap * 20, rows=2000)
+        distread.configure(max_in_flight=cap)
+        scan = distread.scan(url)
+        s3.reset(**INSTANT | {"ttfb_ms": 60})
+
+        assert cluster.rows(scan) == table["id"].to_pylist()
+
+        assert 0.8 * cap <= s3.stats()["peak_in_flight"] <= cap
+        fetched = [
+            counts.get(scan.last_run.read_ids[0], {}).get("data_requests") for counts in cluster.counts()
+        ]
+        assert len(fetched) == cluster.size
+        assert all(fetched)
+
+    def test_a_cold_scan_moves_few_bytes_between_nodes_and_its_stats_equal_the_log(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=12, rows=100_000)
+        scan = distread.scan(url)
+
+        assert cluster.rows(scan) == table["id"].to_pylist()
+
+        stats, served = scan.stats, s3.stats()
+        assert stats.peer_bytes < 0.1 * served["bytes"]
+        assert stats.requests == served["requests"]
+        assert stats.bytes == pytest.approx(served["bytes"], rel=0.1 * bool(stats.hedges))
+        assert stats.usd == pytest.approx(served["usd"])
+        assert stats.decode_s > 0
+        assert distread.stats().requests >= stats.requests
+
+    def test_two_reads_share_one_cap_and_one_rate(self, cluster, bucket, s3):
+        written = [bucket.write_events(name, files=200, rows=100) for name in "ab"]
+        distread.configure(max_in_flight=12, max_per_second=150)
+        s3.reset(**INSTANT | {"ttfb_ms": 50})
+
+        with ThreadPoolExecutor(2) as pool:
+            got = list(pool.map(lambda each: cluster.rows(distread.scan(each[0])), written))
+
+        assert got == [table["id"].to_pylist() for _, table in written]
+        assert 8 <= s3.stats()["peak_in_flight"] <= 12
+        assert 75 <= busiest_second(s3.log()) <= 150
+
+    def test_one_busy_service_gets_most_of_the_cap(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=400, rows=10)
+        distread.configure(max_in_flight=30)
+        scan = distread.scan(url)
+        assert scan.schema
+        s3.reset(**INSTANT | {"ttfb_ms": 100})
+
+        assert cluster.rows_in_one_task(scan) == table["id"].to_pylist()
+
+        assert 24 <= s3.stats()["peak_in_flight"] <= 30
+
+    def test_a_cap_below_the_number_of_services_still_finishes(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=150, rows=2000)
+        distread.configure(max_in_flight=1)
+
+        assert cluster.rows(distread.scan(url)) == table["id"].to_pylist()
+
+        assert s3.stats()["peak_in_flight"] == 1
+
+    def test_the_whole_cluster_backs_off_when_throttled(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=2000, rows=10)
+        s3.reset(**INSTANT | {"ttfb_ms": 27, "max_in_flight": 24})
+
+        assert cluster.rows(distread.scan(url)) == table["id"].to_pylist()
+
+        served = s3.stats()
+        assert 0 < served["throttled"] < 0.05 * served["requests"]
+
+    def test_errors_cuts_and_stalls_cost_no_row(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=600, rows=500)
+        s3.reset(**INSTANT | {"ttfb_ms": 5, "error_share": 0.05, "cut_share": 0.02, "stall_share": 0.005})
+        scan = distread.scan(url)
+
+        assert cluster.rows(scan) == table["id"].to_pylist()
+
+        assert any(row["status"] == 500 for row in s3.log())
+        assert scan.stats.retries >= 20
+
+    def test_a_second_epoch_makes_no_get_wherever_its_tasks_land(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=9, rows=60_000)
+        cluster.rows(distread.scan(url))
+        s3.reset(**INSTANT)
+        again = distread.scan(url)
+
+        assert cluster.rows(again) == table["id"].to_pylist()
+
+        assert data_requests(s3) == []
+        assert again.stats.hits >= 9
+
+    def test_preload_spreads_the_bytes_and_tasks_borrow_them(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=9, rows=60_000)
+        cluster.preload(distread.scan(url))
+        s3.reset(**INSTANT)
+        scan = distread.scan(url)
+
+        assert cluster.rows_in_one_task(scan) == table["id"].to_pylist()
+
+        assert data_requests(s3) == []
+        assert scan.stats.peer_bytes > 0
+
+    def test_eight_reads_at_once_fetch_the_table_once(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=6, rows=100_000)
+        s3.reset(**INSTANT | {"ttfb_ms": 30})
+
+        with ThreadPoolExecutor(8) as pool:
+            got = list(pool.map(lambda _: cluster.rows(distread.scan(url)), range(8)))
+
+        assert got == [table["id"].to_pylist()] * 8
+        assert s3.stats()["bytes"] <= 1.1 * sum(
+            path.stat().st_size for path in bucket.folder.rglob("*.parquet")
+        )
+
+    def test_later_epochs_over_twice_the_pools_hit_a_third(self, cluster, bucket, s3):
+        url, _ = bucket.write_events(files=120, rows=30_000)
+        size = sum(path.stat().st_size for path in bucket.folder.rglob("*.parquet"))
+        distread.configure(memory=size // 2 // cluster.size)
+        scan = distread.scan(url)
+        for _ in range(3):
+            s3.reset(**INSTANT)
+            assert len(cluster.rows(scan)) == 120 * 30_000
+
+        assert 0.3 * size < s3.stats()["bytes"] <= 0.65 * size
+
+    def test_an_object_that_changes_is_named_and_a_new_scan_sees_it(self, cluster, bucket):
+        url, _ = bucket.write_events(files=3, rows=60_000)
+        scan = distread.scan(url)
+        assert scan.schema
+        bucket.write("events/part-00001.parquet", events(5))
+
+        with pytest.raises(distread.ObjectChangedError, match="part-00001.parquet"):
+            cluster.rows(scan)
+
+        assert len(cluster.rows(distread.scan(url))) == 120_005
+
+    def test_a_refusal_on_a_worker_is_not_retried(self, cluster, bucket, s3):
+        scan = distread.scan(bucket.write_events(files=1, rows=60_000)[0])
+        assert scan.schema
+        s3.reset(**INSTANT | {"deny": "part-"})
+
+        with pytest.raises(distread.AccessDeniedError, match="part-00000.parquet"):
+            cluster.rows(scan)
+
+        assert [row["status"] for row in s3.log()] == [403]
+
+    def test_a_build_table_is_fetched_once_and_not_at_all_in_a_second_join(self, cluster, bucket, s3):
+        url, table = bucket.write_events(files=6, rows=60_000)
+        users = bucket.write(
+            "users/0.parquet", events(60_000).select(["id", "amount"]).rename_columns(["user", "w"])
+        )
+        size = bucket.path("users/0.parquet").stat().st_size
+
+        for expected in size, 0:
+            s3.reset(**INSTANT)
+            joined = distread.scan(url).join(users.rpartition("/")[0], "user")
+            assert cluster.rows(joined) == table["id"].to_pylist()
+            fetched = sum(row["bytes"] for row in data_requests(s3) if row["key"].startswith("users"))
+            assert fetched == pytest.approx(expected, rel=0.01)
+
+    @pytest.mark.parametrize("compression", ["auto", "none", "lz4", "zstd-3"])
+    def test_a_stream_gives_the_rows_in_order(self, cluster, bucket, compression):
+        url, table = bucket.write_events(files=8, rows=100_000)
+        scan, blocks = distread.scan(url, filters=[("user", "<", 900)]), []
+
+        got = cluster.to_batches(scan, compression=compression, on_block=blocks.append).read_all()
+
+        assert_same(got, table.filter(pa.compute.field("user") < 900))
+        assert len(blocks) > 1
+        away = [block for block in blocks if block.node != cluster.caller_node()]
+        assert away
+        assert all(block.codec == "none" for block in blocks if block not in away)
+        if compression != "auto":
+            assert all(block.codec == compression for block in away)
+            assert all(
+                (block.sent_bytes < block.raw_bytes * 0.9) == (compression != "none") for block in away
+            )
+
+    def test_a_stream_fetches_little_more_than_its_reader_takes(self, cluster, bucket, s3):
+        bucket.write_events(files=1, rows=500_000)
+        for n in range(1, 60):
+            bucket.path(f"events/part-{n:05}.parquet").hardlink_to(bucket.path("events/part-00000.parquet"))
+        size = 60 * bucket.path("events/part-00000.parquet").stat().st_size
+
+        reader = cluster.to_batches(distread.scan(bucket.url("events")))
+        assert reader.read_next_batch().num_rows
+
+        assert s3.stats()["bytes"] < size / 4
