@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from distread.errors import BadFileError, SchemaError, naming
 from distread.join.table import BuildTable
 from distread.parquet.arrow_types import plain
-from distread.parquet.decoding import Batch, decode
+from distread.parquet.batch import Batch
+from distread.parquet.decoding import decode
 from distread.parquet.footer import Footer
 from distread.parquet.splicing import decode_parts
 from distread.planning.drift import conform

@@ -22,7 +22,7 @@ from distread.execution.spec import Spec, Topology, digest_steps
 from distread.execution.stats import SKIPPED, Stats, ledger
 from distread.execution.streaming import stream
 from distread.join.table import BuildTable
-from distread.parquet.decoding import Batch
+from distread.parquet.batch import Batch
 from distread.planning import predicate as p
 from distread.planning.pieces import Piece
 from distread.planning.plan import Plan, format_usd

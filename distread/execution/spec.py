@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from distread import settings
 from distread.execution.dataset import Dataset, Discovery
-from distread.parquet.decoding import Batch
+from distread.parquet.batch import Batch
 from distread.planning import predicate as p
 from distread.planning.evaluation import evaluate
 from distread.planning.pruning import STAGES

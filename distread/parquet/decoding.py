@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distread.errors import BadFileError, SchemaError
 from distread.parquet import decimals, thrift
-from distread.parquet.arrow_types import is_list, nested_types, one_array, take
+from distread.parquet.arrow_types import cast, is_list, nested_types, take
+from distread.parquet.batch import Batch, side_by_side
 from distread.parquet.footer import Footer
 from distread.parquet.reader import blaming_the_file, open_data
 from distread.parquet.schema import FileSchema, Projection
 
 BATCH_BYTES = 48 << 20
 _MAX_BATCH_ROWS = 1 << 20
+_WORTH_CODES = 20_000  # rows in a row group
 _NANOSECOND_RANGE_MS = 2**63 // 10**6
-
-
-class Batch(NamedTuple):
-    rows: int
-    columns: dict[str, pa.Array]
-
-    def take(self, rows: pa.Array) -> Batch:
-        return Batch(len(rows), {name: take(array, rows) for name, array in self.columns.items()})
-
-    def slice(self, start: int, end: int) -> Batch:
-        return Batch(end - start, {name: array[start:end] for name, array in self.columns.items()})
+Columns = dict[str, list[int]]  # leaves, by top-level column
 
 
 def decode(
@@ -51,38 +43,60 @@ def decode(
         metadata = None if footer.tail is data else open_data(footer.tail, None, schema.int96_unit).metadata
         reader = open_data(data, metadata, schema.int96_unit)
         metadata = reader.metadata
-        groups = list(range(metadata.num_row_groups))
-        described = [metadata.row_group(group) for group in groups]
-        rows = sum([group.num_rows for group in described])
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        rows = sum([group.num_rows for group in groups])
         _check_int96(data, metadata, schema, projection.leaves)
 
-        columns, apart = projection.columns, {}
-        if names := decimals.slow_columns(schema, columns, rows if (needed or rows) > rows / 4 else 0):
-            table = decimals.decode(data, footer, names)
-            apart = {name: one_array(table[name]) for name in names} if table else {}
-        leaves = [leaf for name, leaves in columns.items() if name not in apart for leaf in leaves]
-        if not leaves:
-            yield Batch(rows, apart)
-            return
-
-        # pyarrow can't join the dictionaries of two row groups inside a nested column.
-        runs = [[group] for group in groups] if len(groups) > 1 and _nests_dictionary(schema) else [groups]
-        # With no sure size, start with as many rows as couldn't hurt even if each held the whole input.
-        uncompressed = max(len(data), sum([group.total_byte_size for group in described]))
-        cautious = min(_MAX_BATCH_ROWS, max(256, (1 << 30) // uncompressed))
-        batch_rows = _rows_per_batch(size, rows) if size else cautious
+        columns = projection.columns
+        streams: list[Iterator[Batch]] = []
+        names = decimals.slow_columns(schema, columns, rows if (needed or rows) > rows / 4 else 0)
+        if names and (table := decimals.decode(data, footer, names)):
+            streams.append(map(Batch.of, table.to_batches()))
+            columns = {name: leaves for name, leaves in columns.items() if name not in names}
+        if coded := _coded_text(schema, columns, groups, rows):
+            reader = open_data(data, metadata, schema.int96_unit, list(coded.values()))
+        if columns:
+            # With no sure size, start with as many rows as couldn't hurt even if each held the whole input.
+            uncompressed = max(len(data), sum([group.total_byte_size for group in groups]))
+            first = _rows_per_batch(size, rows) if size else max(256, (1 << 30) // uncompressed)
+            first = min(first, needed or first, _MAX_BATCH_ROWS)
+            streams.append(_by_pyarrow(reader, schema, columns, coded, threads, first, 0 if size else rows))
         done = 0
-        for run in runs:
-            for batch in reader.iter_batches(min(batch_rows, needed or batch_rows), run, leaves, threads):
-                count = batch.num_rows
-                arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-                yield Batch(count, arrays | {name: array.slice(done, count) for name, array in apart.items()})
-                done += count
-                if not size and done < rows:
-                    batch_rows = _rows_per_batch(batch.get_total_buffer_size(), count)
-                    reader.set_batch_size(batch_rows)
+        for batch in side_by_side(streams):
+            done += batch.rows
+            yield batch
         if done != rows:
             raise BadFileError(f"it is damaged: its pages hold {done:,} rows, and its footer says {rows:,}")
+
+
+def _by_pyarrow(
+    reader: Any, schema: FileSchema, columns: Columns, coded: Collection[str], threads: bool, batch_rows: int, unsized_rows: int
+) -> Iterator[Batch]:
+    """While `unsized_rows` remain, each batch is sized by the one before it."""
+    groups, leaves = list(range(reader.num_row_groups)), [n for leaves in columns.values() for n in leaves]
+    # pyarrow can't join the dictionaries of two row groups inside a nested column.
+    for run in [[group] for group in groups] if len(groups) > 1 and _nests_dictionary(schema) else [groups]:
+        for decoded in reader.iter_batches(batch_rows, run, leaves, threads):
+            batch = Batch.of(decoded)
+            for name in coded:
+                codes = batch.columns[name]
+                batch.columns[name] = take(cast(codes.dictionary, schema.arrow.field(name).type), codes.indices)
+            yield batch
+            if (unsized_rows := unsized_rows - batch.rows) > 0:
+                batch_rows = _rows_per_batch(batch.size, batch.rows)
+                reader.set_batch_size(batch_rows)
+
+
+def _coded_text(schema: FileSchema, columns: Columns, groups: Sequence[Any], rows: int) -> dict[str, int]:
+    """Text with few distinct values. Taking its codes and expanding them is twice as fast as asking for text."""
+    if rows < _WORTH_CODES * len(groups):  # each row group would become a batch of its own
+        return {}
+    return {
+        name: leaves[0]
+        for name, leaves in columns.items()
+        if schema.arrow.field(name).type in (pa.string(), pa.large_string())
+        and sum([group.column(leaves[0]).total_uncompressed_size for group in groups]) < rows
+    }
 
 
 def without_columns(rows: int) -> Iterator[Batch]:

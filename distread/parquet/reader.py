@@ -27,11 +27,12 @@ def blaming_the_file() -> Iterator[None]:
         raise BadFileError(f"it is damaged: {str(error).strip()[:300]!r}") from None
 
 
-def open_data(data: Any, metadata: Any, int96_unit: str) -> ParquetReader:
+def open_data(data: Any, metadata: Any, int96_unit: str, as_codes: list[int] | None = None) -> ParquetReader:
     reader = ParquetReader()
     reader.open(
         pa.BufferReader(data),
         metadata=metadata,
+        read_dictionary=as_codes,
         pre_buffer=False,
         coerce_int96_timestamp_unit=int96_unit,
         page_checksum_verification=True,

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from distread.parquet import thrift
-from distread.parquet.decoding import Batch, decode, without_columns
+from distread.parquet.batch import Batch, side_by_side
+from distread.parquet.decoding import decode, without_columns
 from distread.parquet.footer import Footer
 from distread.ranges import Ranges, clip, total
 
@@ -33,7 +34,7 @@ def decode_parts(
     if not parts:
         return without_columns(total(rows))
     streams = [_decode_part(data, part, size, int96_unit, threads) for part in parts]
-    return streams[0] if len(streams) == 1 else _side_by_side(streams)
+    return side_by_side(streams)
 
 
 def _decode_part(
@@ -55,14 +56,3 @@ def _decode_part(
         done += batch.rows
         if done >= part.keep[-1][1]:
             return
-
-
-def _side_by_side(streams: list[Iterator[Batch]]) -> Iterator[Batch]:
-    heads = [next(stream, None) for stream in streams]
-    while batches := [head for head in heads if head]:
-        rows = min(batch.rows for batch in batches)
-        yield Batch(rows, {name: array[:rows] for batch in batches for name, array in batch.columns.items()})
-        heads = [
-            batch.slice(rows, batch.rows) if batch.rows > rows else next(stream, None)
-            for batch, stream in zip(batches, streams, strict=True)
-        ]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from distread.errors import ArgumentError
 from distread.parquet.arrow_types import cast, computable, plain, shown
-from distread.parquet.decoding import Batch
+from distread.parquet.batch import Batch
 from distread.parquet.schema import Path
 from distread.planning.literals import to_arrow
 from distread.planning.predicate import And, Compare, In, IsNull, Not, Opaque, Or, Predicate, describe

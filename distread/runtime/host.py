@@ -9,6 +9,8 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import uvloop
+
 from distread.runtime.service import Service
 
 T = TypeVar("T")
@@ -18,7 +20,7 @@ class Host:
     def __init__(self) -> None:
         self.service = Service()
         self._awaited: dict[int | None, Future[Any]] = {}  # by thread
-        self.loop = asyncio.new_event_loop()
+        self.loop = uvloop.new_event_loop()
         threading.Thread(target=self.loop.run_forever, name="distread-io", daemon=True).start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:

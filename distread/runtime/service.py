@@ -39,6 +39,9 @@ _REMEMBERED_READS = 1000
 
 class Service:
     def __init__(self) -> None:
+        # Once glibc has freed a block this large, it reuses the memory of bodies' chunks; until then it hands
+        # each back to the system, and every byte received costs a page fault.
+        bytes(30 << 20)
         self.default_memory = min(2 << 30, host_memory() // 8)
         self._sessions: dict[str, Session] = {}
         self._counts: OrderedDict[str, Counts] = OrderedDict()
