@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections import Counter
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distread.errors import BadFileError, naming
@@ -15,11 +15,12 @@ from distread.execution.listing import Lister
 from distread.execution.together import map_together
 from distread.parquet.footer import Footer
 from distread.parquet.schema import FileSchema
-from distread.planning.catalog import Catalog, choose_sample
-from distread.planning.files import tail_length
+from distread.planning.catalog import SAMPLE_SIZE, Catalog, choose_sample
+from distread.planning.files import SMALL_FILE, tail_length
 from distread.planning.source import File, Source
 from distread.runtime.host import Host, host
 from distread.runtime.messages import Read
+from distread.storage.costs import usual_limits
 from distread.storage.store import Store
 from distread.storage.transport import ObjectInfo
 
@@ -73,8 +74,16 @@ class Dataset:
 
     async def _discover(self, read: Read) -> Discovery:
         source, service = self.source, host().service
-        lister, fetcher = Lister(service, read, source), MetadataFetcher(service, read, source.int96_unit)
+        lister = Lister(service, read, source)
         listing = await lister.run()
+        size = usual_limits(read.model.profile).request_size
+        likely = sum(
+            [
+                1 + file.info.size // size + (file.info.size > SMALL_FILE)
+                for file in listing.files[:SAMPLE_SIZE]
+            ]
+        )
+        fetcher = MetadataFetcher(service, replace(read, requests=likely), source.int96_unit)
         generous = read.model.goal == "cost" and not read.model.prices.usd(size=1)
         sample: dict[FileKey, Footer] = {}
         bad: dict[FileKey, str] = {}

@@ -17,7 +17,7 @@ from distread.execution.fetching import MetadataFetcher
 from distread.execution.reading import PieceReader
 from distread.execution.spec import Spec, Topology
 from distread.execution.together import map_together
-from distread.parquet.footer import Footer
+from distread.parquet.footer import Footer, short_lived
 from distread.planning import predicate as p
 from distread.planning.files import SMALL_FILE, FilePlan, FilePlanner, RowProbe, Span, tail_length
 from distread.planning.pieces import Piece
@@ -167,7 +167,9 @@ class Planner:
 
     def _weigh(self, pieces: Sequence[Piece], scale: float) -> None:
         size = sum([total(piece.ranges) for piece in pieces]) * scale / self._topology.services
-        self.read = replace(self.read, tradeoff=self.tradeoff(pieces, scale), size=int(size))
+        tradeoff = self.tradeoff(pieces, scale)
+        requests = tradeoff.choose(self.read.model).requests / self._topology.services
+        self.read = replace(self.read, tradeoff=tradeoff, size=int(size), requests=int(requests))
 
     def _takes_whole(self, file: File) -> bool:
         """Whether to fetch all of a file and not plan from its footer, which would cost a request."""
@@ -208,7 +210,7 @@ class Planner:
         stages = self._files.plan(file, footer, spans, limit, may_probe)
         answer = None
         while True:
-            with naming(file.url):
+            with naming(file.url), short_lived():
                 try:
                     asked = stages.send(answer)
                 except StopIteration as finished:

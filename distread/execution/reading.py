@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,8 @@ from distread.planning.pieces import Piece
 from distread.planning.predicate import And
 from distread.planning.query import Pipeline, Probe
 from distread.planning.source import FILE_PATH, ROW_NUMBER
+
+_SHORT_RUN = 4096
 
 
 class PieceReader:
@@ -101,10 +104,18 @@ class PieceReader:
             yield Batch(rows, columns)
 
 
+@lru_cache(maxsize=16)
+def _short_run(name: str, text: str | None, type_: pa.DataType) -> pa.Array:
+    """Small files of one folder share it."""
+    return pa.repeat(typed_value(name, text, type_), _SHORT_RUN)
+
+
 def _partition_column(stored: pa.Array | None, field: pa.Field, text: str | None, rows: int) -> pa.Array:
     value = typed_value(field.name, text, field.type)
     if stored is None:
-        return pa.repeat(value, rows)
+        return (
+            _short_run(field.name, text, field.type)[:rows] if rows <= _SHORT_RUN else pa.repeat(value, rows)
+        )
     values = plain(conform(stored, field, True))
     if (values.null_count if text is None else pc.equal(values, value).true_count) != rows:
         raise SchemaError(disagreement(field.name, text))

@@ -153,13 +153,17 @@ class Run:
     def pieces(self) -> list[Piece]:
         return [piece for window in self.windows() for piece in window]
 
-    def assign(self, pieces: Sequence[Piece], port: Port, only_known: bool = False) -> None:
+    def assign(
+        self, pieces: Sequence[Piece], port: Port, only_known: bool = False, wait: bool = True
+    ) -> None:
         """Hand pieces to a service, with the bytes of those that planning has already fetched."""
         known = {
             piece.number: data for piece in pieces if (data := self.planner.known.pop(piece.number, None))
         }
         if wants := wants_of(piece for piece in pieces if piece.number in known or not only_known):
-            port("assign", self.job.read, wants, known).result()
+            assigning = port("assign", self.job.read, wants, known)
+            if wait:
+                assigning.result()
 
     def batches(self, windows: Iterator[list[Piece]] | None = None) -> Generator[pa.RecordBatch, None, None]:
         """Run it in this process."""

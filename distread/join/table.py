@@ -43,7 +43,9 @@ class BuildTable:
         BuildTable.built += 1
         self.nbytes: int = table.get_total_buffer_size()
         self._row_bytes = self.nbytes / max(1, table.num_rows)
-        columns = {name: one_array(cast(table[name], without_views(table[name].type))) for name in table.column_names}
+        columns = {
+            name: one_array(cast(table[name], without_views(table[name].type))) for name in table.column_names
+        }
         self._lookup = KeyLookup([columns[key] for key in keys], key_types)
         codes = self._lookup.own_codes
         rows = np.flatnonzero(codes >= 0)
@@ -68,7 +70,11 @@ class BuildTable:
         for probe_rows, positions in self._pairs(batch, codes, found, how == "left"):
             picked = _pick(batch, probe_rows, self._unique)
             unmatched = None if how == "inner" else ~found[probe_rows]
-            in_table = positions if self._order is None or not len(self._order) else self._order.take(positions, mode="clip")
+            in_table = (
+                positions
+                if self._order is None or not len(self._order)
+                else self._order.take(positions, mode="clip")
+            )
             build_rows, added = pa.array(in_table, mask=unmatched), {}
             for name, own in payload.items():
                 key = keys[self._keys[own]] if own in self._keys and how == "inner" else None

@@ -70,17 +70,31 @@ def decode(
 
 
 def _by_pyarrow(
-    reader: Any, schema: FileSchema, columns: Columns, coded: Collection[str], threads: bool, batch_rows: int, unsized_rows: int
+    reader: Any,
+    schema: FileSchema,
+    columns: Columns,
+    coded: Collection[str],
+    threads: bool,
+    batch_rows: int,
+    unsized_rows: int,
 ) -> Iterator[Batch]:
     """While `unsized_rows` remain, each batch is sized by the one before it."""
     groups, leaves = list(range(reader.num_row_groups)), [n for leaves in columns.values() for n in leaves]
     # pyarrow can't join the dictionaries of two row groups inside a nested column.
     for run in [[group] for group in groups] if len(groups) > 1 and _nests_dictionary(schema) else [groups]:
-        for decoded in reader.iter_batches(batch_rows, run, leaves, threads):
+        # Each call into pyarrow gives up the GIL, and getting it back can take longer than a small file does.
+        at_once = 0 < unsized_rows <= batch_rows
+        for decoded in (
+            reader.read_row_groups(run, leaves, threads).to_batches()
+            if at_once
+            else reader.iter_batches(batch_rows, run, leaves, threads)
+        ):
             batch = Batch.of(decoded)
             for name in coded:
                 codes = batch.columns[name]
-                batch.columns[name] = take(cast(codes.dictionary, schema.arrow.field(name).type), codes.indices)
+                batch.columns[name] = take(
+                    cast(codes.dictionary, schema.arrow.field(name).type), codes.indices
+                )
             yield batch
             if (unsized_rows := unsized_rows - batch.rows) > 0:
                 batch_rows = _rows_per_batch(batch.size, batch.rows)

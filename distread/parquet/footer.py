@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from distread.errors import BadFileError, LimitError, UnsupportedError
@@ -140,3 +142,19 @@ def _new_chunk(element: Any, meta: Any, where: slice) -> Any:
         data_offset=where.start,
     )
     return thrift.NewChunk(file_offset=0, meta=new)
+
+
+@contextmanager
+def short_lived() -> Iterator[None]:
+    """Wrap work on parsed row groups.
+
+    They are thousands of objects that die together. If the cycle collector runs meanwhile it takes them
+    for long-lived, and soon walks the whole heap, which costs more than the parsing did.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

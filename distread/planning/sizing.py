@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from distread.errors import naming
-from distread.parquet.footer import Footer, decoded_size
+from distread.parquet.footer import Footer, decoded_size, short_lived
 from distread.parquet.schema import Path
 
 
@@ -21,7 +21,7 @@ def measure_sample(sample: Mapping[Any, Footer], paths: tuple[Path, ...]) -> Siz
         return Sizing(1.0, 3.0, 0)
     (store, info), largest = max(sample.items(), key=lambda item: item[1].file_size)
     leaves, needed, decoded = largest.schema.project(paths).leaves, 0, 0
-    with naming(store.url(info.key)):
+    with naming(store.url(info.key)), short_lived():
         for group in largest.row_groups() if leaves else ():
             for leaf in leaves if group.num_rows else ():
                 start, end = largest.chunk_range(group.columns[leaf])

@@ -9,7 +9,7 @@ TICK_S = 0.015
 HEDGE_SHARE = 0.03
 _SLOW_SHARE = 0.02  # the rest is kept for stalls, each of which would cost a whole timeout
 _STALLED_S = 1.0
-PATIENCE_TTFBS = 4.0  # about the 99th percentile of a healthy store
+PATIENCE_TTFBS = 4.5  # just past the 99th percentile of a healthy store
 _LEAST_PATIENCE_S = 0.03
 
 
@@ -36,5 +36,5 @@ def stragglers(watched: Collection[W], elapsed_s: float) -> list[W]:
 
 
 def within_budget(hedges: float, requests: float, quiet_s: float) -> bool:
-    share = HEDGE_SHARE if quiet_s > _STALLED_S else _SLOW_SHARE
+    share = HEDGE_SHARE if quiet_s > _STALLED_S or not hedges else _SLOW_SHARE
     return hedges + 1 <= share * (requests - hedges)

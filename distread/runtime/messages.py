@@ -23,6 +23,7 @@ class Read:
     learn: bool = True  # False when the user fixed the profile
     tradeoff: Tradeoff | None = None  # None while planning
     size: int = 0  # the bytes that each service can expect to fetch
+    requests: int = 0  # and the requests, a share of which may be hedged before they are all made
     shared: bool = False  # other services may hold the same bytes
     max_usd: float | None = None
 

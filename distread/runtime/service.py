@@ -189,7 +189,7 @@ class Service:
         if session is None:
             session = self._sessions[read.id] = Session(read, self._counts_of(read.id))
             self._admission.limit(read.settings)
-        elif read.tradeoff:
+        elif read.tradeoff or (read.requests and not session.read.tradeoff):
             session.read = read
         session.used_at = self._used_at = monotonic()
         session.dormant = False

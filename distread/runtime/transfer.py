@@ -125,7 +125,8 @@ class Transfer:
     def hedge(self) -> None:
         read, counts = self._session.read, self._session.counts
         thrifty = read.model.goal == "cost" or read.max_usd is not None
-        if not thrifty and hedging.within_budget(counts["hedges"], counts["requests"], self.quiet_s):
+        requests = max(counts["requests"], read.requests)
+        if not thrifty and hedging.within_budget(counts["hedges"], requests, self.quiet_s):
             counts["hedges"] += 1
             self._fetcher.watched.discard(self)  # until the hedge has its permit
             self._runners.append(asyncio.create_task(self._race(is_hedge=True)))

@@ -31,6 +31,7 @@ class Option(NamedTuple):
     limits: Limits
     requests: float
     bytes: float
+    largest: float = 0.0  # request
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class CostModel:
         wave = max(1.0, min(requests, self.cap))
         return self.profile.ttfb_s * math.exp(_TTFB_SIGMA * NormalDist().inv_cdf(wave / (wave + 1)))
 
-    def seconds(self, requests: float, size: float, decode_s: float = 0.0) -> float:
+    def seconds(self, requests: float, size: float, decode_s: float = 0.0, largest: float = 0.0) -> float:
         """One request's life, in which nothing else can happen, then the tightest bottleneck."""
         if not requests:
             return decode_s / self.cores
@@ -61,7 +62,8 @@ class CostModel:
             size / p.node_bytes_per_s / self.nodes,
             (requests * p.cpu_s_per_request + size * p.cpu_s_per_byte + decode_s) / self.cores,
         )
-        return body_s + max(self.slowest_ttfb(requests), mean_ttfb + bottleneck)
+        longest_s = max(body_s, largest / p.connection_bytes_per_s)
+        return max(self.slowest_ttfb(requests) + longest_s, mean_ttfb + body_s + bottleneck)
 
     def bytes_worth_a_request(self) -> float:
         """How many bytes one more request must save to serve the goal."""
@@ -82,7 +84,7 @@ class Tradeoff:
     planning_s: float
 
     def seconds(self, option: Option, model: CostModel) -> float:
-        return self.planning_s + model.seconds(option.requests, option.bytes, self.decode_s)
+        return self.planning_s + model.seconds(option.requests, option.bytes, self.decode_s, option.largest)
 
     def choose(self, model: CostModel) -> Option:
         seconds = {option: self.seconds(option, model) for option in self.options}
@@ -124,11 +126,11 @@ def count_options(wants: Sequence[Ranges], candidates: Sequence[Limits], scale: 
     for gap in {limits.gap for limits in candidates}:
         last = holes > gap
         runs[gap] = ends[last] - starts[np.roll(last, 1)]
-    return [
-        Option(
-            limits,
-            int(-(-runs[limits.gap] // limits.request_size).sum()) * scale,
-            int(runs[limits.gap].sum()) * scale,
+    options = []
+    for limits in candidates:
+        sizes = runs[limits.gap]
+        counts = -(-sizes // limits.request_size)
+        options.append(
+            Option(limits, int(counts.sum()) * scale, int(sizes.sum()) * scale, (sizes / counts).max().item())
         )
-        for limits in candidates
-    ]
+    return options

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from distread import Scan
+from distread.execution.packed import Packed
 from distread.execution.survey import survey
 from distread.planning.files import Span
 from distread.planning.predicate import Hint, Unknown, leaves
@@ -156,7 +157,7 @@ class ReadDistread(ReadParquet):
         spec = spec.then(Select(tuple(names), exhaustive=self.operand("columns") is None))
         launch = Launch(spec, BLOCK_BYTES, self.first_rows, layout)
         source.scan.last_run = launch.run.record
-        converter = Converter(source.conversion, self._meta, self._name)
+        converter = Converter(Packed((source.conversion, self._meta)), self._name)
         return lower(launch, converter, chosen, source.partitions, self.divisions)
 
 

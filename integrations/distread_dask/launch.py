@@ -13,6 +13,7 @@ from distread.execution import builds
 from distread.execution.builds import Build, InMemory
 from distread.execution.ipc import from_ipc, to_ipc
 from distread.execution.job import local_port
+from distread.execution.packed import Packed
 from distread.execution.planner import Layout
 from distread.execution.run import Run, read_build
 from distread.execution.spec import Spec
@@ -74,7 +75,7 @@ class Launch:
         self.topology = cluster.topology(self.wire, block_bytes)
         self.run = Run(spec, self.topology, limit, layout)
         self.pieces = self.run.pieces()
-        self.job = self.run.job
+        self.job = Packed(self.run.job)
         self.builds = [share(*pair, self.wire) for pair in zip(self.run.sides, self.run.builds, strict=True)]
         if self.run.planner.known:  # any one service will do: the others borrow from it
             addresses = list(cluster.workers(self.wire)) if self.wire else []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import pickle
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
 from distributed import SchedulerPlugin, WorkerPlugin
@@ -13,6 +12,7 @@ from distributed import SchedulerPlugin, WorkerPlugin
 from distread.errors import DistreadError
 from distread.execution.builds import default_build_limit
 from distread.execution.job import Job, local_port, wants_of
+from distread.execution.packed import Packed
 from distread.join.expiring import Expiring
 from distread.planning.pieces import Piece
 from distread.ranges import Ranges
@@ -25,16 +25,22 @@ NAME = "distread"
 _WORKER_MEMORY_SHARE = 0.15  # Dask counts it as unmanaged, and starts to spill at 60%
 
 
-@dataclass(frozen=True, repr=False)
 class Slice:
-    """A task's argument. A worker starts to fetch it when the task arrives, before a thread is free for it."""
+    """A task's argument. A worker starts to fetch it when the task arrives, before a thread is free."""
 
-    job: Job
-    pieces: list[Piece]
-    name: str
+    def __init__(self, job: Packed[Job], pieces: list[Piece], name: str) -> None:
+        self._job, self._pieces, self._name = job, Packed(pieces), name
+
+    @property
+    def job(self) -> Job:
+        return self._job.value
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return self._pieces.value
 
     def __dask_tokenize__(self) -> str:
-        return self.name
+        return self._name
 
 
 async def rpc(call: Callable[..., Awaitable[bytes]], method: str, *args: Any) -> Any:

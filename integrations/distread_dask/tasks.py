@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from distread.execution.job import gather_small
+from distread.execution.packed import Packed
 from distread.planning.pieces import Piece
 from distread.planning.slices import divide, slice_count, work
 from distread_dask.conversion import Conversion
@@ -28,8 +29,7 @@ _LEAST_SLICES = 5
 
 @dataclass(frozen=True, repr=False)
 class Converter:
-    conversion: Conversion
-    meta: Any
+    recipe: Packed[tuple[Conversion, Any]]  # with the empty frame that it should match
     name: str
 
     def __dask_tokenize__(self) -> str:
@@ -63,7 +63,8 @@ def read_slice(own: Slice, *builds: pa.Table) -> dict[int | None, pa.Table]:
 def to_partition(
     tables: dict[int | None, pa.Table], converter: Converter, place: tuple[int, tuple[int, int]]
 ) -> Any:
-    return converter.conversion.convert(tables.get(place[0], tables[None]), converter.meta, place[1])
+    conversion, meta = converter.recipe.value
+    return conversion.convert(tables.get(place[0], tables[None]), meta, place[1])
 
 
 def read_partition(
@@ -107,7 +108,7 @@ class ReadPartitions(PartitionsFiltered, BlockwiseIO):
 
     @cached_property
     def _meta(self) -> Any:
-        return self.planned.converter.meta
+        return self.planned.converter.recipe.value[1]
 
     def _divisions(self) -> tuple[Any, ...]:
         divisions: tuple[Any, ...] = self.planned.divisions

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
-import pickle
 import random
-import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -20,6 +18,7 @@ from ray.data.block import BlockMetadata
 
 from distread import Scan, settings
 from distread.execution.job import gather_small
+from distread.execution.packed import Packed
 from distread.execution.planner import Planner
 from distread.execution.survey import decoded_per_byte
 from distread.planning.filters import parse_filters
@@ -31,7 +30,7 @@ from distread_ray import cluster, private
 from distread_ray.launch import Launch, Work
 
 ROW_HASH = "row_hash"
-_COMPRESS_ABOVE = 256 << 10
+_TASK_BLOCKS = 4  # a task yields several, since its CPU idles while Ray hands it the next task
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,9 @@ class DistreadDatasource(Datasource):
         )
         self._origin.last_run = self.scan.last_run
         private.when_execution_ends(launch.close)
-        slices = make_slices(launch.pieces, launch.topology.slots, block_bytes, self._num_blocks) or [[]]
+        slices = make_slices(
+            launch.pieces, launch.topology.slots, _TASK_BLOCKS * block_bytes, self._num_blocks
+        ) or [[]]
         return [
             ReadTask(
                 _SliceReader(launch.work, pieces, self.finishing),
@@ -188,14 +189,10 @@ class _SliceReader:
     __name__ = "read_slice"
 
     def __init__(self, work: Work, pieces: list[Piece], finishing: Finishing) -> None:
-        self._builds, self._finishing = work.builds, finishing
-        packed = pickle.dumps((replace(work, builds=()), pieces))
-        self._compressed = len(packed) > _COMPRESS_ABOVE  # thousands of columns; Ray warns at 1 MiB
-        self._packed = zlib.compress(packed, 1) if self._compressed else packed
+        self._work, self._pieces, self._finishing = work, Packed(pieces), finishing
 
     def __call__(self) -> Iterator[pa.Table]:
-        work, pieces = pickle.loads(zlib.decompress(self._packed) if self._compressed else self._packed)
-        rows, schema = replace(work, builds=self._builds).rows(pieces), work.job.pipeline.schema
+        rows, schema = self._work.rows(self._pieces.value), self._work.job.value.pipeline.schema
         if self._finishing.columns:
             blocks = (self._finishing(pa.table(batch), piece.file.path) for piece, batch in rows)
         else:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from distread import Scan
 from distread.execution.job import Job, wants_of
+from distread.execution.packed import Packed
 from distread.execution.run import Run
 from distread.execution.stats import ledger
 from distread.planning.pieces import Piece
@@ -22,7 +23,7 @@ from distread_ray import cluster
 class Work:
     """What a task needs beside its pieces."""
 
-    job: Job
+    job: Packed[Job]
     builds: tuple[Any, ...]  # references
     assigned_to: str | None
 
@@ -31,9 +32,9 @@ class Work:
     ) -> Iterator[tuple[Piece, pa.RecordBatch]]:
         node = cluster.this_node()
         if self.assigned_to not in (None, node) and wants_of(pieces):  # this node joined after the read began
-            cluster.tell_running("withdraw", self.job.read.id, [piece.number for piece in pieces])
+            cluster.tell_running("withdraw", self.job.value.read.id, [piece.number for piece in pieces])
         loaders = [partial(load, reference) for reference in self.builds]
-        return self.job.run_slice(pieces, cluster.port(node), loaders, self.assigned_to == node, counts)
+        return self.job.value.run_slice(pieces, cluster.port(node), loaders, self.assigned_to == node, counts)
 
 
 def load(reference: Any) -> pa.Table:
@@ -60,13 +61,15 @@ class Launch:
         only = self.nodes[0] if len(self.nodes) == 1 and self._remote else None
         self.pieces: list[Piece] = []
         for window in [reorder(self.run.pieces())] if reorder else self.run.windows():
-            self.pieces += window
             if self._remote and self.nodes:
-                self.run.assign(window, cluster.port(self.nodes[0]), only_known=not only)
-        self.work = Work(self.run.job, tuple(map(cluster.share, self.run.builds)), only)
+                # A busy service is slow to answer, and tasks reach later windows long after it has.
+                port, first = cluster.port(self.nodes[0]), not self.pieces
+                self.run.assign(window, port, only_known=not only, wait=first or not only)
+            self.pieces += window
+        self.work = Work(Packed(self.run.job), tuple(map(cluster.share, self.run.builds)), only)
 
     def close(self) -> None:
         self.run.record.end()
         if self._remote:
-            cluster.tell_running("withdraw", self.work.job.read.id)
+            cluster.tell_running("withdraw", self.run.job.read.id)
             ledger.hear(cluster.gather_counts())

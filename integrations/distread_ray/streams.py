@@ -21,7 +21,7 @@ from distread_ray.launch import Launch, Work
 
 def _send(work: Work, pieces: list[Piece], orders: Orders) -> Parcel | DistreadError:
     try:
-        return pack(partial(work.rows, pieces), work.job.pipeline.schema, cluster.this_node(), orders)
+        return pack(partial(work.rows, pieces), work.job.value.pipeline.schema, cluster.this_node(), orders)
     except DistreadError as error:
         return error
 
