@@ -28,7 +28,7 @@ class Order(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """What the sender saw. `figures` are for the codec that it used, or for LZ4 on a sample if it used none."""
+    """What the sender saw. `figures` are for its codec or, if it used none, for LZ4 on a sample."""
 
     codec: str
     figures: Figures | None
@@ -67,7 +67,7 @@ class LinkState:
     def order(self) -> Order:
         self._orders += 1
         if self._lz4 is None:
-            return Order("lz4", "zstd-1")
+            return Order("zstd-1", "zstd-1")  # never far from the best
         codec = min(CODECS, key=self.seconds_per_byte)
         if self._orders % _TRIAL_EVERY:
             return Order(codec)

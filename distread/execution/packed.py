@@ -1,4 +1,4 @@
-"""A value that travels to many tasks as bytes: pickled once, and unpickled once in each process that uses it."""
+"""A value that travels to many tasks as bytes: pickled once, and unpickled once in each process."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,7 @@ from distread.execution.parcels import Orders, Parcel
 from distread.planning.pieces import Piece
 from distread.planning.slices import make_slices
 
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = 8 << 20
 _WORTH_TIMING = 256 << 10
 
 
@@ -27,7 +27,7 @@ class Remote(Protocol):
     node: str  # the caller's
     slots: int
     nodes: int
-    pieces: Sequence[Piece]
+    pieces: list[Piece]
 
     def submit(self, pieces: list[Piece], orders: Orders) -> Any: ...
 
@@ -70,15 +70,15 @@ def _receive(
     waiting = deque(make_slices(remote.pieces, remote.slots, BLOCK_BYTES))
     running: deque[Any] = deque()
 
-    def refill() -> None:
-        while waiting and len(running) < remote.slots + max(2, remote.slots // 2):
+    def refill(ahead: int) -> None:
+        while waiting and len(running) < remote.slots + ahead:
             orders = {
                 node: link.order() if compression == "auto" else Order(compression)
                 for node, link in links.items()
             }
             running.append(remote.submit(waiting.popleft(), orders | {remote.node: Order("none")}))
 
-    refill()
+    refill(1)  # few, since no link has been measured yet
     while running:
         remote.wait(running[0])
         started = perf_counter()
@@ -92,7 +92,7 @@ def _receive(
                 (fetched - started) / parcel.data.size,
                 (perf_counter() - fetched) / parcel.raw_size,
             )
-        refill()
+        refill(max(2, remote.slots // 2))
         if on_block:
             on_block(
                 Block(

@@ -141,7 +141,7 @@ class Run:
     def job(self) -> Job:
         """Complete once the first pieces are planned."""
         planner = self.planner
-        read = replace(planner.read, shared=self.topology.services > 1)
+        read = replace(planner.read, shared=self.topology.services > 1, planned_as=planner.found.identities)
         return Job(read, planner.pipeline, tuple(build.token for build in self.builds))
 
     def windows(self) -> Iterator[list[Piece]]:

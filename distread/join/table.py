@@ -70,11 +70,8 @@ class BuildTable:
         for probe_rows, positions in self._pairs(batch, codes, found, how == "left"):
             picked = _pick(batch, probe_rows, self._unique)
             unmatched = None if how == "inner" else ~found[probe_rows]
-            in_table = (
-                positions
-                if self._order is None or not len(self._order)
-                else self._order.take(positions, mode="clip")
-            )
+            reorder = self._order is not None and len(self._order)
+            in_table = np.take(self._order, positions, mode="clip") if reorder else positions
             build_rows, added = pa.array(in_table, mask=unmatched), {}
             for name, own in payload.items():
                 key = keys[self._keys[own]] if own in self._keys and how == "inner" else None

@@ -1,4 +1,4 @@
-"""Columns of equal length, by name. It is lighter than a RecordBatch, and keeps its length with no columns."""
+"""Columns of equal length, by name. Lighter than a RecordBatch, and it keeps its length with no columns."""
 
 from __future__ import annotations
 

@@ -102,7 +102,7 @@ def _by_pyarrow(
 
 
 def _coded_text(schema: FileSchema, columns: Columns, groups: Sequence[Any], rows: int) -> dict[str, int]:
-    """Text with few distinct values. Taking its codes and expanding them is twice as fast as asking for text."""
+    """Text with few distinct values. Expanding its codes ourselves is twice as fast as asking for text."""
     if rows < _WORTH_CODES * len(groups):  # each row group would become a batch of its own
         return {}
     return {

@@ -47,6 +47,10 @@ class Filler:
             self.pool.pin(source, read.id)
         self.pool.add(entry, read.id)
         if known is not None:
+            # The driver's credentials may reach what this service's don't.
+            entry.cacheable &= (
+                read.planned_as is None or key[0] in read.planned_as or not session.outlives_scan(key)
+            )
             entry.buffer = pa.py_buffer(known)
             entry.done.set()
         if read.shared:

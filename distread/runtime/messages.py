@@ -25,6 +25,7 @@ class Read:
     size: int = 0  # the bytes that each service can expect to fetch
     requests: int = 0  # and the requests, a share of which may be hedged before they are all made
     shared: bool = False  # other services may hold the same bytes
+    planned_as: tuple[str | None, ...] | None = None  # the identities under which the driver fetched
     max_usd: float | None = None
 
 

@@ -24,7 +24,7 @@ from distread.runtime.messages import Read, Want
 from distread.runtime.pool import Entry
 from distread.runtime.requests import persist, send
 from distread.runtime.session import Counts, Session
-from distread.settings import host_memory
+from distread.settings import host_memory, usable_cpus
 from distread.storage.profiles import Profile
 from distread.storage.store import Store
 from distread.storage.transport import ObjectInfo, Page, Transport
@@ -42,7 +42,7 @@ class Service:
         # Once glibc has freed a block this large, it reuses the memory of bodies' chunks; until then it hands
         # each back to the system, and every byte received costs a page fault.
         bytes(30 << 20)
-        self.default_memory = min(2 << 30, host_memory() // 8)
+        self.default_memory = min(max(1 << 30, usable_cpus() << 27), host_memory() // 8)
         self._sessions: dict[str, Session] = {}
         self._counts: OrderedDict[str, Counts] = OrderedDict()
         self._forgotten: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""This process's place in a Dask cluster, if it has one: joining its budget, reaching services, and leaving."""
+"""This process's place in a Dask cluster, if any: joining its budget, reaching services, and leaving."""
 
 from __future__ import annotations
 
@@ -105,7 +105,8 @@ def _forget() -> None:
 def shutdown() -> None:
     """Remove distread's plugins from the cluster, and free their caches. A later read installs them again."""
     ledger.hear(gather_counts())
-    if (client := current_client()) is not None and _wires.pop(client, None):
+    if (client := current_client()) is not None and client in _wires:
+        del _wires[client]
         client.run(_forget)
         client.unregister_worker_plugin(NAME)
         client.unregister_scheduler_plugin(NAME)

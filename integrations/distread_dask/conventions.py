@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -18,7 +19,7 @@ from distread.storage.transport import ObjectInfo
 
 
 class DaskConventions(Conventions):
-    made_up: ClassVar[dict[str, str]] = {ROW_NUMBER: ROW_NUMBER}
+    made_up = MappingProxyType({ROW_NUMBER: ROW_NUMBER})
 
     def __init__(
         self, partitioning: Any, extensions: str | tuple[str, ...] | None, use_summary: bool

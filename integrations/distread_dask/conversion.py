@@ -36,8 +36,9 @@ class Conversion:
             )
 
     def settle(self, schema: pa.Schema, index: Any = None) -> pd.DataFrame:
-        """Work out the index, as stock Dask does, and return the empty frame that describes all partitions."""
+        """Work out the index as stock Dask does, and return the empty frame that describes the partitions."""
         schema = without_view_columns(schema.empty_table()).schema
+        known = set(schema.names)
         options = {"dtype_backend": self.dtype_backend, "convert_string": self.convert_string}
         info = {
             "schema": schema,
@@ -64,11 +65,11 @@ class Conversion:
         stored = [
             name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)
         ]
-        self.index = [name for name in names or () if name in schema.names]
+        self.index = [name for name in names or () if name in known]
         if names and len(self.index) < len(names):  # levels with no name are stored under made-up ones
-            self.index = [name for name in stored if name in schema.names]
+            self.index = [name for name in stored if name in known]
         # With index=False an unnamed index becomes a column called "index".
-        renamed = [name for name in meta.columns if name not in schema.names]
+        renamed = [name for name in meta.columns if name not in known]
         self.stored_names = dict(zip(renamed, [n for n in stored if n not in meta.columns], strict=False))
         return meta
 

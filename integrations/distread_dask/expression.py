@@ -95,7 +95,7 @@ class ReadDistread(ReadParquet):
             is_ours = parent.frame._name == self._name
             return self.pruned_for(parent) if is_ours and can_push_filter(self, parent, dependents) else None
         if isinstance(parent, nodes.Index):
-            wanted = needed_columns(self, parent, dependents)
+            wanted = needed_columns(self, parent, dependents) or ()
             columns = [name for name in self.columns if name in wanted]
             narrower = self.substitute_parameters({"columns": columns, "_series": False})
             return nodes.Index(narrower) if columns != self.columns else None

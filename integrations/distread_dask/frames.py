@@ -68,7 +68,8 @@ def read_parquet(
     ]
     if refused or engine not in (None, *_ENGINES):
         raise UnsupportedError(
-            f"distread can't honour {', '.join(refused) or f'engine={engine!r}'}: it opens and decodes files in its own way"
+            f"distread can't honour {', '.join(refused) or f'engine={engine!r}'}: "
+            "it opens and decodes files in its own way"
         )
     if not (isinstance(split_row_groups, int) or split_row_groups in ("infer", "adaptive", None)):
         raise ArgumentError(
@@ -76,7 +77,8 @@ def read_parquet(
         )
     if isinstance(filesystem, str) and filesystem.lower() not in ("fsspec", "arrow", "pyarrow"):
         raise ArgumentError(
-            f"Expected fsspec.AbstractFileSystem, a pyarrow filesystem, 'fsspec' or 'arrow', got {filesystem!r}"
+            "Expected fsspec.AbstractFileSystem, a pyarrow filesystem, 'fsspec' or 'arrow', "
+            f"got {filesystem!r}"
         )
 
     cluster.attach()
@@ -111,7 +113,8 @@ def read_parquet(
     chosen = None if columns is None else list(columns) if isinstance(columns, list | tuple) else [columns]
     if unknown := [name for name in chosen or () if name not in meta.columns]:
         raise ColumnError(
-            f"The following columns were not found in the dataset {unknown}. Its columns are {list(meta.columns)[:20]}"
+            f"The following columns were not found in the dataset {unknown}. "
+            f"Its columns are {list(meta.columns)[:20]}"
         )
     return new_collection(ReadDistread(source, chosen, _series=isinstance(columns, str)))
 

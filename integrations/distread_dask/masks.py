@@ -43,8 +43,8 @@ def translate(node: Any, source: Any) -> Mask:
         if pd.api.types.is_list_like(values) and not isinstance(values, nodes.Expr):
             return "in", name, tuple(values)
     elif type(node) is nodes.Between and (name := column(node.frame)):
-        if pd.api.types.is_scalar(node.left) and pd.api.types.is_scalar(node.right):
-            return "within", name, (node.left, node.right)
+        bounds = node.left, node.right
+        return ("within", name, bounds) if all(map(pd.api.types.is_scalar, bounds)) else UNKNOWN
     return UNKNOWN
 
 

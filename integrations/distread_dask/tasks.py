@@ -23,7 +23,7 @@ from distread_dask.partitioning import Partition
 from distread_dask.plugins import Slice
 from distread_dask.private import BlockwiseIO, DataNode, Expr, PartitionsFiltered, Task, TaskRef
 
-# With fewer dependencies than this, the scheduler takes a group of tasks for roots and ignores where their data is.
+# With fewer dependencies than this, the scheduler takes tasks for roots, and ignores where their data is.
 _LEAST_SLICES = 5
 
 

@@ -142,6 +142,11 @@ class DistreadDatasource(Datasource):
         slices = make_slices(
             launch.pieces, launch.topology.slots, _TASK_BLOCKS * block_bytes, self._num_blocks
         ) or [[]]
+        if not self._num_blocks and sum(piece.size for piece in slices[0][1:]) > block_bytes:
+            slices[:1] = (
+                slices[0][:1],
+                slices[0][1:],
+            )  # so that `take` and the first batch needn't wait for a full block
         return [
             ReadTask(
                 _SliceReader(launch.work, pieces, self.finishing),
@@ -152,7 +157,7 @@ class DistreadDatasource(Datasource):
         ]
 
     def _placeholders(self, count: int) -> list[ReadTask]:
-        """Ray asks for tasks several times just to count them and see their schema. That must plan nothing."""
+        """Ray asks for tasks several times, just to count them and see their schema."""
         schema, rows, size = self._estimate()
         spec = self.scan.spec
         files = spec.discover().catalog.files

@@ -81,7 +81,7 @@ def test_a_build_table_is_fetched_once_and_indexed_once_a_worker(cluster, bucket
     assert rows == len(table)
     assert len([row for row in data_requests(s3) if row["key"].startswith("users")]) == 1
     after = cluster.client.run(lambda: BuildTable.built)
-    assert 1 <= sum(after.values()) - sum(before.values())
+    assert sum(after.values()) - sum(before.values()) >= 1
     assert all(after[worker] - before[worker] <= 1 for worker in after)
 
 

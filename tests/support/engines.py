@@ -157,7 +157,7 @@ class ClusterChecks:
         assert scan.schema
         bucket.write("events/part-00001.parquet", events(5))
 
-        with pytest.raises(distread.ObjectChangedError, match="part-00001.parquet"):
+        with pytest.raises(distread.ObjectChangedError, match=r"part-00001.parquet"):
             cluster.rows(scan)
 
         assert len(cluster.rows(distread.scan(url))) == 120_005
@@ -167,7 +167,7 @@ class ClusterChecks:
         assert scan.schema
         s3.reset(**INSTANT | {"deny": "part-"})
 
-        with pytest.raises(distread.AccessDeniedError, match="part-00000.parquet"):
+        with pytest.raises(distread.AccessDeniedError, match=r"part-00000.parquet"):
             cluster.rows(scan)
 
         assert [row["status"] for row in s3.log()] == [403]

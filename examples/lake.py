@@ -1,0 +1,29 @@
+"""A small lake on the S3 simulator, for the examples and the manual's code."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distread.testing import S3Simulator
+
+
+@contextmanager
+def simulated_lake() -> Iterator[S3Simulator]:
+    """Serves s3://lake/events and s3://lake/users, and points this process and its children at them."""
+    rng = np.random.default_rng(0)
+    tables = {"users": pa.table({"user": np.arange(1000), "country": rng.choice(["de", "jp", "br"], 1000)})}
+    for day in range(1, 9):
+        rows = {"user": rng.integers(0, 1000, 80_000), "amount": 10 * rng.random(80_000)}
+        tables[f"events/day=2026-01-{day:02}"] = pa.table(rows)
+    with tempfile.TemporaryDirectory() as root, S3Simulator(root) as simulator:
+        for folder, table in tables.items():
+            Path(root, "lake", folder).mkdir(parents=True)
+            pq.write_table(table, Path(root, "lake", folder, "part-0.parquet"))
+        os.environ |= simulator.environment
+        yield simulator
