@@ -122,7 +122,7 @@ def test_a_bad_path_says_what_and_where(bucket, key, error, words, local):
         ({"columns": "id"}, "list of strings"),
         ({"columns": ["id", "id"]}, "twice"),
         ({"filters": [("nope", "==", 1)]}, "no column 'nope'"),
-        ({"filters": [("id", "~", 1)]}, "no valid operator"),
+        ({"filters": [("id", "~", 1)]}, "not a valid operator"),
         ({"filters": [("id", "in", 1)]}, "needs a list"),
         ({"filters": [("id", "==", None)]}, "use the operator 'is'"),
         ({"filters": [("id", "==", "abc")]}, "id == 'abc' doesn't fit a column of int64.*events"),
