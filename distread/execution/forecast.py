@@ -16,6 +16,8 @@ from distread.storage.coalescing import Limits, coalesce
 from distread.storage.costs import GOALS, Option, count_options, planning_limits
 
 _FILES_DRAWN = 200
+_PROBE_S_PER_ROW = 25e-9
+_STRAGGLER_TTFBS = 6.5  # a read of many files meets a reply that is slow until its hedge comes back
 
 
 def forecast(
@@ -31,6 +33,11 @@ def forecast(
     tradeoff, tally = planner.tradeoff(pieces), found.tally + planner.fetcher.tally
     remote = any(not file.store.is_local for file in [*listing.files[:1], listing.spare] if file)
 
+    # These are the same whichever option is chosen, so the choice leaves them out.
+    rows = sum([total(piece.rows or ()) for piece in pieces])
+    fixed_s = rows * len(planner.pipeline.probes) * _PROBE_S_PER_ROW / model.cores
+    fixed_s += min(1.0, (tally["requests"] + len(pieces)) / 32) * _STRAGGLER_TTFBS * model.profile.ttfb_s
+
     def estimate(option: Option) -> Estimate:
         reads, size = (
             round(tally["requests"] + option.requests) * remote,
@@ -40,7 +47,7 @@ def forecast(
             listing.requests + reads,
             size,
             model.prices.usd(reads, listing.requests, size),
-            tradeoff.seconds(option, model),
+            tradeoff.seconds(option, model) + fixed_s,
         )
         for build in builds:
             own = own.plus(

@@ -83,7 +83,7 @@ class BuildTable:
             yield Batch(len(positions), picked.columns | added)
 
     def _pairs(self, batch: Batch, codes: Any, found: Any, keep_all: bool) -> Iterator[tuple[Any, Any]]:
-        """Probe rows, each with a position among the rows in order of code, in batches that repeated keys can't blow up."""
+        """Probe rows, each with a place in the order of codes, in batches that repeats can't blow up."""
         row_bytes = batch.size / max(1, batch.rows)
         step = max(1, int(2 * BATCH_BYTES / (row_bytes + self._row_bytes + 24)))
         if self._unique:

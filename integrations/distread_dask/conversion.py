@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from dask.dataframe.utils import pyarrow_strings_enabled
+from dask.dataframe.utils import clear_known_categories, has_known_categories, pyarrow_strings_enabled
 
 from distread.errors import ArgumentError, SchemaError
 from distread.execution.frames import rounded_by_floats, without_view_columns
@@ -59,6 +59,14 @@ class Conversion:
             raise ArgumentError(
                 f"index= or categories= doesn't fit the columns {schema.names[:20]}: {error}"
             ) from None
+        # An empty table shows none of a dictionary's values, which isn't to say that it has none.
+        coded = [f.name for f in schema if pa.types.is_dictionary(f.type) and f.name in meta.columns]
+        if unknown := [
+            name
+            for name in coded
+            if isinstance(meta[name].dtype, pd.CategoricalDtype) and has_known_categories(meta[name])
+        ]:
+            meta = clear_known_categories(meta, unknown, index=False)
         if meta.index.name == private.NONE_LABEL:
             meta.index.name = None
         self.categories, self.index_names = info["categories"], list(meta.index.names)

@@ -57,7 +57,11 @@ class Wire:
         self.node, self.address = node, address
 
     async def _send(self, target: Callable[[], Any], method: str, *args: Any) -> Any:
-        if getattr(self.node.status, "name", self.node.status) in ("closed", "closing", "failed"):
+        try:
+            status = self.node.status
+        except ReferenceError:  # a client that was garbage-collected
+            status = "closed"
+        if getattr(status, "name", status) in ("closed", "closing", "failed"):
             raise ClusterGoneError
 
         async def send() -> Any:

@@ -22,6 +22,14 @@ HEAD = "coordinator"
 _PATIENCE_S = 60.0
 
 
+def connection() -> str | None:
+    """It differs after each `ray.init`, whose predecessor's handles are useless."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return f"{context.get_job_id()}{context.get_node_id()}"
+
+
 class _Actor:
     def __init__(self, idle_s: float) -> None:
         self._idle_s, self._used_at = idle_s, monotonic()
@@ -77,7 +85,7 @@ class Actors:
 
     def __init__(self, job: str, idle_s: float, address: str = "driver") -> None:
         self.job, self.idle_s, self.address = job, idle_s, address
-        self.closed = False
+        self.connection = connection()
         self._handles: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,7 +132,7 @@ class Actors:
         """An actor that was lost, or had just gone idle, is replaced and asked again."""
         lost_at = None
         while True:
-            if self.closed or not ray.is_initialized():
+            if self.connection != connection():
                 raise ClusterGoneError
             handle = self.handle(where)
             try:

@@ -17,11 +17,11 @@ from distread.execution.stats import ByRead, ledger
 from distread.join.expiring import Expiring
 from distread.runtime.cluster import Alone
 from distread.runtime.host import host
-from distread_ray.actors import HEAD, Actors
+from distread_ray.actors import HEAD, Actors, connection
 
 _ANSWER_S = 5.0
 _lock = threading.Lock()
-_current: tuple[str, Actors] | None = None
+_current: Actors | None = None
 _shared_builds: Expiring[tuple[Any, int]] = Expiring(lambda entry: entry[1], 2 * builds.default_build_limit())
 
 
@@ -31,15 +31,11 @@ def this_node() -> str:
 
 def actors() -> Actors:
     global _current
-    context = ray.get_runtime_context()
-    identity = f"{context.get_job_id()}{context.get_worker_id()}{this_node()}"  # new after each ray.init
     with _lock:
-        if _current is None or _current[0] != identity:
-            if _current:
-                _current[1].closed = True
+        if _current is None or _current.connection != connection():
             _shared_builds.clear()
-            _current = identity, Actors(context.get_job_id(), settings.current().idle_seconds)
-        return _current[1]
+            _current = Actors(ray.get_runtime_context().get_job_id(), settings.current().idle_seconds)
+        return _current
 
 
 def attach(local_files: bool = False) -> list[str]:

@@ -1,11 +1,13 @@
 """On the threaded scheduler, against stock Dask."""
 
+import gc
 import os
 import subprocess
 import sys
 
 import dask
 import dask.dataframe as dd
+import distributed
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -239,3 +241,19 @@ def test_a_summary_file_says_which_files_count(tmp_path):
     (tmp_path / "part.1.parquet").unlink()
     with pytest.raises(distread.NotFoundError, match="ignore_metadata_file"):
         distread_dask.read_parquet(tmp_path)
+
+
+def test_a_dictionary_columns_categories_are_not_taken_to_be_empty(bucket):
+    url = bucket.write("t.parquet", {"kind": pa.array(["a", "b", "a"]).dictionary_encode(), "n": [1, 2, 3]})
+    frame = distread_dask.from_scan(distread.scan(url))
+    assert not frame.kind.cat.known
+    assert frame.groupby("kind", observed=True).n.sum().compute().to_dict() == {"a": 4, "b": 2}
+
+
+def test_plain_reads_go_on_after_the_cluster_is_gone(bucket):
+    url, table = bucket.write_events()
+    with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None) as client:
+        assert len(distread_dask.read_parquet(url).compute()) == len(table)
+    del client
+    gc.collect()
+    assert distread.scan(url).to_table().equals(table)
