@@ -4,6 +4,7 @@ A Dask worker at another loopback address reads local files, and streams them to
 a relay that limits the link's speed.
 """
 
+import logging
 import socket
 import subprocess
 import sys
@@ -27,7 +28,7 @@ from distread.execution.compression import CODECS
 from distread.execution.relay import Block
 
 _WORKER_HOST = "127.0.0.2"
-_BLOCKS = {10: 12, 100: 40, 0: 80}  # by MB/s
+_BLOCKS = {10: 8, 100: 30, 0: 60}  # by MB/s
 
 
 def write_block(folder: Path, kind: str) -> str:
@@ -49,7 +50,8 @@ def worker_behind_a_link() -> Iterator[Any]:
         port = free.getsockname()[1]
     with limited_link((_WORKER_HOST, port)) as (relay_port, mb_s):
         addresses = {
-            "listen_address": f"tcp://{_WORKER_HOST}:{port}",
+            "host": _WORKER_HOST,
+            "worker_port": port,
             "contact_address": f"tcp://{_WORKER_HOST}:{relay_port}",
         }
         worker = {"cls": distributed.Nanny, "options": {"nthreads": 1, **addresses}}
@@ -86,6 +88,7 @@ def blocks_to_follow(blocks: list[Block], change: int) -> str:
 
 
 def main() -> None:
+    logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as folder, worker_behind_a_link() as mb_s:
         paths = {kind: write_block(Path(folder), kind) for kind in ("compressible", "random")}
         stream(paths["random"], 20, "none")
@@ -105,10 +108,10 @@ def main() -> None:
 
         def slow_then_fast(codec: str) -> tuple[float, list[Block]]:
             mb_s.value = 20
-            return stream(paths["compressible"], 120, codec, lambda n: setattr(mb_s, "value", 20 * (n < 20)))
+            return stream(paths["compressible"], 80, codec, lambda n: setattr(mb_s, "value", 20 * (n < 10)))
 
         row("20 MB/s, then unlimited", "compressible", lambda codec: slow_then_fast(codec)[0])
-        print(f"\nWhen the link speeds up: {blocks_to_follow(slow_then_fast('auto')[1], 20)}.")
+        print(f"\nWhen the link speeds up: {blocks_to_follow(slow_then_fast('auto')[1], 10)}.")
         mb_s.value = 0
         _, blocks_seen = stream(
             paths["compressible"], 40, "auto", lambda n: setattr(mb_s, "value", 10 * (n >= 20))
