@@ -163,7 +163,7 @@ def _storage_options(items: Sequence[str]) -> dict[str, Any]:
 def _from_json(kind: Callable[..., T], option: str, given: Any) -> T:
     """From JSON or its file: the fields themselves, or a document that has them under the option's name."""
     try:
-        document = json.loads(given if given.lstrip().startswith("{") else Path(given).read_text())
+        document = json.loads(given if given.lstrip().startswith("{") else Path(given).read_bytes())
         return kind(**document.get(option, document))
     except (OSError, ValueError, TypeError, AttributeError) as error:
         names = ", ".join(inspect.signature(kind).parameters)

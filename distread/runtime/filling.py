@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import uuid
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -26,6 +27,7 @@ _disk_tier = lru_cache(maxsize=8)(DiskTier)
 class Filler:
     def __init__(self, admission: Admission, on_filled: Callable[[], None]) -> None:
         self.pool = Pool(self._evicted)
+        self.memory = 0  # the service's limit, for now
         self.fetcher = Fetcher(admission)
         self.open_entries = self.open_span = 0  # being filled, and the bytes from their starts to their ends
         self._peers = Peers(admission)
@@ -68,7 +70,7 @@ class Filler:
         """These bytes for another service, if we have them or are fetching them from the store."""
         sources = self.pool.overlapping(key, ranges)
         for source in sources:
-            self.pool.pin(source, source.used_by)
+            self.pool.pin(source, uuid.uuid4().hex)  # a use, or what others rely on would look idle here
         try:
             # An entry that waits on other services could be waiting on the borrower.
             usable = [s for s in sources if await _self_reliant(s)]
@@ -97,6 +99,8 @@ class Filler:
             counts["hit_bytes"] += entry.packing.size - total(missing)
         if missing and entry.self_reliant:
             missing = await self._peers.borrow(session, entry, missing)
+            # If the read doesn't fit, a second copy would push out the only copy of something else.
+            entry.cacheable &= bool(missing) or not session.overflows(self.memory)
         if not missing:
             counts["hits"] += 1
             return

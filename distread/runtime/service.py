@@ -193,7 +193,7 @@ class Service:
             session.read = read
         session.used_at = self._used_at = monotonic()
         session.dormant = False
-        self._memory = read.settings.memory or self.default_memory
+        self._memory = self._filler.memory = read.settings.memory or self.default_memory
         self._sweeper = self._sweeper or asyncio.get_running_loop().call_later(1.0, self._sweep)
         for store in {want.store for want in wants}:
             await _connect(session, store)
@@ -208,8 +208,8 @@ class Service:
         active = [session for session in self._sessions.values() if session.queued and not session.dormant]
         filler, gate = self._filler, self._admission.gate
         for session in active:
-            fits = session.read.size <= self._memory * 0.9 and session.read.settings.cache
-            share = self._memory * (0.5 if fits else READ_AHEAD_SHARE) / len(active)
+            fits = not session.overflows(self._memory) and session.read.settings.cache
+            share = self._memory * (0.5 if fits else _ahead_share(session)) / len(active)
             while session.queued and filler.open_entries < 2 * gate.permits + 256:
                 want = next(iter(session.queued.values()))
                 size = total(want.ranges)
@@ -231,8 +231,8 @@ class Service:
         return entry
 
     def _unpin(self, session: Session, entry: Entry) -> None:
-        too_large = session.read.size > self._memory * 0.9
-        self._pool.unpin(entry, int(self._memory * (0.9 - READ_AHEAD_SHARE)) if too_large else None)
+        too_large = session.overflows(self._memory)
+        self._pool.unpin(entry, int(self._memory * (0.9 - _ahead_share(session))) if too_large else None)
 
     def _make_room(self) -> None:
         for session in sorted(self._sessions.values(), key=lambda session: session.used_at):
@@ -257,6 +257,11 @@ class Service:
             if forgettable and not session.ahead and not session.requesting:
                 del self._sessions[session.read.id]
         self._sweeper = asyncio.get_running_loop().call_later(1.0, self._sweep) if self._sessions else None
+
+
+def _ahead_share(session: Session) -> float:
+    """Among several services each knows only its next slices, so what it reads ahead isn't kept to be hit."""
+    return READ_AHEAD_SHARE / 2 if session.read.shared and session.read.settings.cache else READ_AHEAD_SHARE
 
 
 async def _attend(session: Session, work: Awaitable[T]) -> T:

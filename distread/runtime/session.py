@@ -53,6 +53,9 @@ class Session:
         identity = info.version and self.transports[want.store].identity()
         return identity or f"{read.scope}:{want.store.token}", info.key, info.version
 
+    def overflows(self, memory: int) -> bool:
+        return self.read.size > memory * 0.9
+
     def outlives_scan(self, key: ObjectKey) -> bool:
         return not key[0].startswith(self.read.scope)
 

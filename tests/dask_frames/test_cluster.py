@@ -40,6 +40,9 @@ class DaskCluster:
         on_one = self.client.compute(distread_dask.from_scan(scan), workers=min(self.client.nthreads()))
         return on_one.result()["id"].tolist()
 
+    def empty_pools(self):
+        ours.tell_all(ours.attach(), "clear")
+
     def counts(self):
         return list(ours.gather_counts().values())
 

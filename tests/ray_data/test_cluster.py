@@ -36,6 +36,9 @@ class RayCluster:
     def rows_in_one_task(self, scan):
         return self.rows(scan, override_num_blocks=1)
 
+    def empty_pools(self):
+        ours.tell_running("clear")
+
     def counts(self):
         return list(ours.gather_counts().values())
 

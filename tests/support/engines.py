@@ -1,7 +1,7 @@
 """Checks that must hold on every cluster. Each engine's test module supplies a `cluster` fixture to run them.
 
 A cluster has `rows(scan)`, which reads it there and gives its ids; `counts()`, the figures of each of
-its services; `preload`; and `to_batches`.
+its services; `preload`; `to_batches`; and `empty_pools`.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -143,6 +143,7 @@ class ClusterChecks:
     def test_later_epochs_over_twice_the_pools_hit_a_third(self, cluster, bucket, s3):
         url, _ = bucket.write_events(files=120, rows=30_000)
         size = sum(path.stat().st_size for path in bucket.folder.rglob("*.parquet"))
+        cluster.empty_pools()  # other tests' tables are hot, and would rightly keep their place
         distread.configure(memory=size // 2 // cluster.size)
         scan = distread.scan(url)
         for _ in range(3):
