@@ -28,7 +28,8 @@ from distread.execution.compression import CODECS
 from distread.execution.relay import Block
 
 _WORKER_HOST = "127.0.0.2"
-_BLOCKS = {10: 8, 100: 30, 0: 60}  # by MB/s
+_BLOCKS = {10: 6, 100: 30, 0: 60}  # by MB/s
+_RUNS = {10: 1, 100: 3, 0: 5}  # a faster link leaves more to the machine's noise
 
 
 def write_block(folder: Path, kind: str) -> str:
@@ -95,8 +96,9 @@ def main() -> None:
         print("| Link | Data | " + " | ".join(["adaptive", *CODECS]) + " | Adaptive / best |")
         print("|---|---|" + "--:|" * (len(CODECS) + 2))
 
-        def row(link: str, kind: str, run: Callable[[str], float]) -> None:
-            auto, *fixed = [run(codec) for codec in ("auto", *CODECS)]
+        def row(link: str, kind: str, run: Callable[[str], float], runs: int) -> None:
+            rounds = [[run(codec) for codec in ("auto", *CODECS)] for _ in range(runs)]
+            auto, *fixed = np.median(rounds, axis=0)
             times = " | ".join(f"{seconds:.2f}" for seconds in (auto, *fixed))
             print(f"| {link} | {kind} | {times} | {auto / min(fixed):.2f} |", flush=True)
 
@@ -104,13 +106,18 @@ def main() -> None:
             mb_s.value = speed
             for kind, path in paths.items():
                 link = f"{speed} MB/s" if speed else "unlimited"
-                row(link, kind, lambda codec, path=path, blocks=blocks: stream(path, blocks, codec)[0])
+                row(
+                    link,
+                    kind,
+                    lambda codec, path=path, blocks=blocks: stream(path, blocks, codec)[0],
+                    _RUNS[speed],
+                )
 
         def slow_then_fast(codec: str) -> tuple[float, list[Block]]:
             mb_s.value = 20
             return stream(paths["compressible"], 80, codec, lambda n: setattr(mb_s, "value", 20 * (n < 10)))
 
-        row("20 MB/s, then unlimited", "compressible", lambda codec: slow_then_fast(codec)[0])
+        row("20 MB/s, then unlimited", "compressible", lambda codec: slow_then_fast(codec)[0], 3)
         print(f"\nWhen the link speeds up: {blocks_to_follow(slow_then_fast('auto')[1], 10)}.")
         mb_s.value = 0
         _, blocks_seen = stream(
@@ -125,7 +132,7 @@ def main() -> None:
                     hog = hogs.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
                     hogs.callback(hog.kill)
 
-            mb_s.value = 25
+            mb_s.value = 100
             _, blocks_seen = stream(paths["compressible"], 45, "auto", load_the_cpu)
         print(f"When the CPU gets busy: {blocks_to_follow(blocks_seen, 20)}.")
 

@@ -22,7 +22,7 @@ from distread.planning import predicate as p
 from distread.planning.binding import bind
 from distread.planning.literals import kind_of
 from distread.planning.plan import format_bytes
-from distread.planning.query import Pipeline, Probe
+from distread.planning.query import BuildSide, Pipeline, Probe
 from distread.settings import host_memory
 
 _KEYS_WORTH_A_SET = 4096
@@ -53,6 +53,7 @@ class InMemory:
 class Build(NamedTuple):
     token: str  # equal for equal rows
     table: pa.Table
+    side: BuildSide  # from which a worker can make it again
 
 
 tables: Expiring[pa.Table] = Expiring(lambda table: table.get_total_buffer_size(), 2 * default_build_limit())

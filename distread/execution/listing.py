@@ -21,6 +21,10 @@ from distread.storage.store import Store
 from distread.storage.transport import ObjectInfo
 
 
+class NothingListedError(NotFoundError):
+    """Every path was one that the conventions allow to be missing, and was."""
+
+
 class Lister:
     def __init__(self, service: Service, read: Read, source: Source) -> None:
         self._service, self._read, self._source = service, read, source
@@ -46,7 +50,7 @@ class Lister:
                 why = f"has no files beside a {source.marker!r} marker"
             elif self._saw_anything:
                 why = "has no Parquet files (hidden, empty and excluded files don't count)"
-            raise NotFoundError(f"{source.describe()} {why}")
+            raise (NotFoundError if self._saw_anything else NothingListedError)(f"{source.describe()} {why}")
         # Locations are listed together, so put the keys in the order in which paths give them.
         order = dict.fromkeys(name for file in listing.files for name in file.texts) | listing.partition_texts
         listing.partition_texts = {name: listing.partition_texts[name] for name in order}
@@ -84,7 +88,8 @@ class Lister:
                 denied = denied or error
         if denied:
             raise denied
-        if self._source.conventions.ignore_missing:
+        conventions = self._source.conventions
+        if conventions.ignore_missing or (conventions.ignore_unmatched and ways == [self._as_pattern]):
             return []
         raise NotFoundError(f"{store.url(key)}: no such file, and no such folder with files in it")
 

@@ -35,10 +35,11 @@ def pack(
     counts: Counts = defaultdict(float)
     started, cpu_started = perf_counter(), process_time()
     table = pa.Table.from_batches(gather_small((batch for _, batch in rows(counts)), schema), schema)
+    read_s = (process_time() - cpu_started) / max(1, table.nbytes)
     codec, trial = orders.get(node) or orders[None]
     data, figures = _compress(table, codec)
     cpu_share = (process_time() - cpu_started) / max(1e-6, perf_counter() - started - counts["wait_s"])
-    measured = Measured(codec, None if codec == "none" else figures, None, min(1.0, cpu_share))
+    measured = Measured(codec, None if codec == "none" else figures, None, min(1.0, cpu_share), read_s)
     if trial and table.num_rows:
         sample = table.slice(0, max(1, table.num_rows * _SAMPLE_BYTES // max(1, table.nbytes)))
         (_, lz4), (_, other) = _compress(sample, "lz4"), _compress(sample, trial)

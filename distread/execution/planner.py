@@ -21,6 +21,7 @@ from distread.parquet.footer import Footer, short_lived
 from distread.planning import predicate as p
 from distread.planning.files import SMALL_FILE, FilePlan, FilePlanner, RowProbe, Span, tail_length
 from distread.planning.pieces import Piece
+from distread.planning.pruning import outcomes_by_folder
 from distread.planning.query import Query
 from distread.planning.sizing import Sizing, measure_sample
 from distread.planning.slices import piece_size
@@ -76,7 +77,9 @@ class Planner:
         chosen = [(at, f) for at, f in enumerate(listing.files) if self._layout is None or at in self._layout]
         before = len(chosen)
         if pruning.parts and "partitions" in stages:
-            chosen = [(at, f) for at, f in chosen if self._files.outcomes_by_folder(f, pruning) & p.TRUE]
+            chosen = [
+                (at, f) for at, f in chosen if outcomes_by_folder(self.found.catalog, f, pruning) & p.TRUE
+            ]
         self.counts.update(
             files=before + listing.pruned_files,
             partitions=before - len(chosen) + listing.pruned_files,

@@ -26,7 +26,7 @@ from distread.parquet.batch import Batch
 from distread.planning import predicate as p
 from distread.planning.pieces import Piece
 from distread.planning.plan import Plan, format_usd
-from distread.planning.query import BuildSide, Compiler, Filter, Pipeline, Query, Select
+from distread.planning.query import BuildSide, Columns, Compiler, Filter, Pipeline, Query, Select
 from distread.planning.slices import divide
 from distread.ranges import total
 from distread.runtime.messages import Read
@@ -43,9 +43,24 @@ def plan(
     topology = topology or Topology()
     read = read or spec.read(topology)
     query = spec.compile(read)
+    return _foresee(spec, query, read, topology, limit, layout, _plan_builds(query))
+
+
+def _plan_builds(query: Query) -> list[Plan]:
+    return [plan(side_spec(side)) for side in query.builds if isinstance(side.join.build, Spec)]
+
+
+def _foresee(
+    spec: Spec,
+    query: Query,
+    read: Read,
+    topology: Topology,
+    limit: int | None,
+    layout: Layout | None,
+    sides: Sequence[Plan] = (),
+) -> Plan:
     planner = Planner(spec, query, replace(read, max_usd=None), topology, limit, layout)
     pieces = [piece for window in planner.windows(may_probe=False) for piece in window]
-    sides = [plan(side_spec(side)) for side in query.builds if isinstance(side.join.build, Spec)]
     return forecast(planner, pieces, sides, spec.dataset.source.describe(), bool(query.pruning.parts))
 
 
@@ -84,7 +99,6 @@ class Run:
         self._read = spec.read(self.topology, spec.dataset.start_run())
         self.record = Record(self._read.id)
         self.builds: list[Build] = []
-        self.sides: Sequence[BuildSide] = ()
         self._planner: Planner | None = None
 
     @property
@@ -93,8 +107,8 @@ class Run:
             spec, read = self._spec, self._read
             query = spec.compile(replace(read, max_usd=None))
             self.record.unmarked = spec.discover().catalog.listing.unmarked
-            self._check_budget(query, before_builds=True)
-            self.sides = query.builds
+            if read.max_usd is not None:
+                self._refuse_above(read.max_usd, sum(side.usd for side in _plan_builds(query)))
             self.builds = [read_build(side, self.record) for side in query.builds]
             sides = zip(query.pipeline.probes, self.builds, strict=True)
             hints = [
@@ -103,29 +117,19 @@ class Run:
                 for hint in builds.key_hints(query.pipeline, probe, build.table)
             ]
             query = query._replace(pruning=p.all_of([query.pruning, *hints]))
-            self._check_budget(query, before_builds=False)
+            if read.max_usd is not None:  # only now, since the keys may prune most of the probe side
+                spent = ledger.total(self.record.read_ids[1:]).usd if query.builds else 0.0
+                foreseen = _foresee(spec, query, read, self.topology, self._limit, self._layout)
+                self._refuse_above(read.max_usd, spent + foreseen.usd)
+                self._read = replace(read, max_usd=read.max_usd - spent)
             self._planner = Planner(spec, query, self._read, self.topology, self._limit, self._layout)
         return self._planner
 
-    def _check_budget(self, query: Query, before_builds: bool) -> None:
-        """A join's keys may prune most of the probe side, so that side is priced once they are known."""
-        read = self._read
-        if read.max_usd is None or (before_builds and not query.builds):
-            return
-        what = self._spec.dataset.source.describe()
-        if before_builds:
-            usd = sum(plan(side_spec(side)).usd for side in query.builds if isinstance(side.join.build, Spec))
-        else:
-            spent = ledger.total(self.record.read_ids[1:]).usd if query.builds else 0.0
-            planner = Planner(
-                self._spec, query, replace(read, max_usd=None), self.topology, self._limit, self._layout
-            )
-            pieces = [piece for window in planner.windows(may_probe=False) for piece in window]
-            usd = spent + forecast(planner, pieces, [], what, False).usd
-            self._read = replace(read, max_usd=read.max_usd - spent)
-        if usd > read.max_usd * (1 + 1e-9):
+    def _refuse_above(self, max_usd: float, usd: float) -> None:
+        if usd > max_usd * (1 + 1e-9):
+            what = self._spec.dataset.source.describe()
             raise LimitError(
-                f"reading {what} would cost {format_usd(usd)}, which is over max_usd={read.max_usd:g}. "
+                f"reading {what} would cost {format_usd(usd)}, which is over max_usd={max_usd:g}. "
                 "Try goal='cost', fewer columns or a filter; scan.plan() shows the options"
             )
 
@@ -202,13 +206,13 @@ def read_build(side: BuildSide, record: Record | None = None, reuse: bool = True
     table = builds.tables.get(token, make, current.idle_seconds) if reuse else make()
     if table.nbytes > limit:
         raise builds.too_large(what, table.nbytes, limit)
-    return Build(token, table)
+    return Build(token, table, side)
 
 
 def _select_from(table: pa.Table, side: BuildSide) -> pa.Table:
     steps = Filter(side.predicate), Select(side.columns)
     return apply_pipeline(
-        table, Compiler(table.schema, "the build side").compile(steps).pipeline
+        table, Compiler(Columns(table.schema), "the build side").compile(steps).pipeline
     ).combine_chunks()
 
 

@@ -16,7 +16,7 @@ from distread.parquet.batch import Batch
 from distread.planning import predicate as p
 from distread.planning.evaluation import evaluate
 from distread.planning.pruning import STAGES
-from distread.planning.query import Filter, Join, Query, Step, compile_query
+from distread.planning.query import Columns, Filter, Join, Query, Step, compile_query
 from distread.planning.slices import BLOCK_BYTES
 from distread.runtime.messages import Read
 from distread.storage.costs import CostModel
@@ -86,11 +86,8 @@ class Spec:
 
     def compile(self, read: Read | None = None) -> Query:
         source, catalog = self.dataset.source, self.discover(read).catalog
-        schemas = [
-            j.build.compile().pipeline.schema if isinstance(j.build, Spec) else j.build.schema
-            for j in self.joins
-        ]
-        query = compile_query(source, catalog, self.steps, schemas, source.describe())
+        builds = [build_columns(join) for join in self.joins]
+        query = compile_query(source, catalog, self.steps, builds, source.describe())
         for leaf in p.leaves(query.pipeline.predicate):
             if isinstance(leaf, p.Opaque):  # only pyarrow can tell whether it makes sense
                 evaluate(
@@ -113,6 +110,10 @@ class Spec:
         digest.update(repr((found.identities if sure else self.dataset.scope, options)).encode())
         digest.update(digest_steps(self.steps).encode())
         return digest.hexdigest()[:32]
+
+
+def build_columns(join: Join) -> Columns:
+    return join.build.compile().columns if isinstance(join.build, Spec) else Columns(join.build.schema)
 
 
 def digest_steps(steps: Sequence[Step]) -> str:

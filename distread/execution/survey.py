@@ -12,7 +12,7 @@ from distread.execution.together import map_together
 from distread.parquet.statistics import Facts, chunk_facts, domain_of
 from distread.planning import predicate as p
 from distread.planning.files import tail_length
-from distread.planning.pruning import FilePruner, folder_facts
+from distread.planning.pruning import FilePruner, outcomes_by_folder
 from distread.planning.sizing import measure_sample
 from distread.planning.source import File
 from distread.runtime.host import host
@@ -37,12 +37,6 @@ def survey(spec: Spec, needs_footer: Callable[[File], bool], column: str | None 
     query, found = spec.compile(), spec.discover()
     catalog = found.catalog
     fetcher = MetadataFetcher(host().service, spec.read(), query.pipeline.int96_unit)
-
-    def may_match(file: File) -> bool:
-        def judge(test: p.Test) -> int:
-            return p.judge_by_facts(test, folder_facts(catalog, file, test.column) or Facts())
-
-        return bool(p.outcomes(query.pruning, judge) & p.TRUE)
 
     async def look(item: Surveyed) -> Surveyed:
         file = item.file
@@ -69,7 +63,11 @@ def survey(spec: Spec, needs_footer: Callable[[File], bool], column: str | None 
             groups=groups, pandas_metadata=(footer.schema.arrow.metadata or {}).get(b"pandas")
         )
 
-    files = {at: Surveyed(at, file) for at, file in enumerate(catalog.files) if may_match(file)}
+    files = {
+        at: Surveyed(at, file)
+        for at, file in enumerate(catalog.files)
+        if outcomes_by_folder(catalog, file, query.pruning) & p.TRUE
+    }
     chosen = [item for item in files.values() if needs_footer(item.file)]
     files |= {item.position: item for item in host().run(map_together(look, chosen))}
     return list(files.values())

@@ -41,7 +41,8 @@ class Footer:
         summary, _ = thrift.Summary.read(self._encoded(), "footer")
         if summary.num_rows is None or summary.num_rows < 0:
             raise BadFileError("its footer is damaged (it has no row count)")
-        self.num_rows: int = summary.num_rows
+        # Some writers leave the file's own count at zero.
+        self.num_rows: int = sum([group.num_rows or 0 for group in summary.row_groups or ()])
         self.schema: FileSchema = file_schema(thrift.Head.write(summary), int96_unit)
         self.ordered_leaves: set[int] = set()  # those whose statistics follow their type's order
 

@@ -106,7 +106,7 @@ _HEAD: dict[str, Any] = {
     "created_by": (6, BYTES),
 }
 Head = Struct(**_HEAD)  # the part of a footer that many files share
-Summary = Struct(**_HEAD, num_rows=(3, I64))
+Summary = Struct(**_HEAD, num_rows=(3, I64), row_groups=(4, list_of(Struct(num_rows=(3, I64)))))
 
 Statistics = Struct(
     legacy_max=(1, BYTES),

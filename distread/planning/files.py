@@ -15,12 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from distread.parquet.footer import Footer
-from distread.parquet.statistics import Facts
 from distread.planning import predicate as p
 from distread.planning.catalog import Catalog
 from distread.planning.drift import unexpected_column
 from distread.planning.pieces import Group, Piece, batch_groups, make_piece
-from distread.planning.pruning import FilePruner, folder_facts
+from distread.planning.pruning import FilePruner, outcomes_by_folder
 from distread.planning.query import Pipeline, parts_of
 from distread.planning.selectivity import selectivity
 from distread.planning.source import ROW_NUMBER, File
@@ -70,16 +69,10 @@ class FilePlanner:
     piece_size: int
     probing: bool = False  # whether the read is large enough to spend a round trip on a probe
 
-    def outcomes_by_folder(self, file: File, predicate: p.Predicate) -> int:
-        return p.outcomes(
-            predicate,
-            lambda test: p.judge_by_facts(test, folder_facts(self.catalog, file, test.column) or Facts()),
-        )
-
     def plan_whole(self, file: File, footer: Footer | None, size: int, place: int) -> FilePlan:
         """One piece for all of a file, unless its footer is at hand and rules it out."""
         predicate, rows = self.pipeline.predicate, None
-        filtering = bool(predicate.parts) and self.outcomes_by_folder(file, predicate) != p.TRUE
+        filtering = bool(predicate.parts) and outcomes_by_folder(self.catalog, file, predicate) != p.TRUE
         result = FilePlan()
         if footer:
             pruner = self._pruner(file, footer)

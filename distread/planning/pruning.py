@@ -48,6 +48,12 @@ def _read_as_stored(catalog: Catalog, footer: Footer, path: Path) -> bool:
     return bool(stored == wanted) or keeps_values(stored, wanted)
 
 
+def outcomes_by_folder(catalog: Catalog, file: File, predicate: p.Predicate) -> int:
+    return p.outcomes(
+        predicate, lambda test: p.judge_by_facts(test, folder_facts(catalog, file, test.column) or Facts())
+    )
+
+
 class FilePruner:
     def __init__(
         self,

@@ -7,7 +7,7 @@ a name that no file can clash with. Selections and filters move to the scan that
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -89,17 +89,25 @@ class Pipeline:
         return not self.probes
 
 
+class Columns(NamedTuple):
+    """What a query is compiled against."""
+
+    schema: pa.Schema
+    partition_texts: Mapping[str, Collection[str | None]] = {}  # of those that come from folder names
+
+
 class Query(NamedTuple):
     pipeline: Pipeline
     pruning: p.And  # the probe side's predicate with its hints
     builds: tuple[BuildSide, ...]
+    columns: Columns  # that it gives
 
 
 def compile_query(
-    source: Source, catalog: Catalog, steps: Sequence[Step], build_schemas: Sequence[pa.Schema], where: str
+    source: Source, catalog: Catalog, steps: Sequence[Step], builds: Sequence[Columns], where: str
 ) -> Query:
-    compiler = Compiler(catalog.schema, where, source.conventions.made_up, catalog)
-    query = compiler.compile(steps, build_schemas)
+    columns = Columns(catalog.schema, catalog.listing.partition_texts)
+    query = Compiler(columns, where, source.conventions.made_up).compile(steps, builds)
     selected = any(isinstance(s, Select) and not s.exhaustive for s in steps) or source.schema is not None
     pipeline = replace(
         query.pipeline,
@@ -113,10 +121,9 @@ def compile_query(
 
 
 class Compiler:
-    def __init__(
-        self, schema: pa.Schema, where: str, made_up: Mapping[str, str] = {}, catalog: Catalog | None = None
-    ) -> None:
-        self._metadata, self._where, self._catalog = schema.metadata, where, catalog
+    def __init__(self, columns: Columns, where: str, made_up: Mapping[str, str] = {}) -> None:
+        schema = columns.schema
+        self._metadata, self._where, self._texts = schema.metadata, where, dict(columns.partition_texts)
         self._fields: dict[str, pa.Field] = {field.name: field for field in schema}
         self._visible: dict[str, Path] = {name: (name,) for name in self._fields}
         self._visible |= {name: (column,) for name, column in made_up.items()}
@@ -127,15 +134,15 @@ class Compiler:
         self._conditions: list[p.Predicate] = []
         self._joins: list[tuple[Join, Probe]] = []
 
-    def compile(self, steps: Sequence[Step], build_schemas: Sequence[pa.Schema] = ()) -> Query:
-        schemas = iter(build_schemas)
+    def compile(self, steps: Sequence[Step], build_columns: Sequence[Columns] = ()) -> Query:
+        sides = iter(build_columns)
         for step in steps:
             if isinstance(step, Select):
                 self._select(step.names)
             elif isinstance(step, Filter):
                 self._conditions += p.conjuncts(_with_columns(step.predicate, self._resolve_for_filter))
             else:
-                self._join(step, next(schemas))
+                self._join(step, next(sides))
         pruning, pushed, residual = self._place_conditions()
         outputs = tuple(self._visible.values())
         late = [*outputs, *p.columns_of(residual), *(key for _, probe in self._joins for key in probe.keys)]
@@ -159,7 +166,8 @@ class Compiler:
         pipeline = Pipeline(
             schema, outputs, fields, paths, frozenset(fields) - used, predicate, tuple(probes), residual
         )
-        return Query(pipeline, pruning, tuple(builds))
+        texts = {name: self._texts[path[0]] for name, path in self._visible.items() if path[0] in self._texts}
+        return Query(pipeline, pruning, tuple(builds), Columns(schema, texts))
 
     def _place_conditions(self) -> tuple[p.And, list[list[p.Predicate]], p.And]:
         probe_side: list[p.Predicate] = []
@@ -190,10 +198,8 @@ class Compiler:
         return p.all_of(probe_side), pushed, p.all_of(residual)
 
     def _as_meant(self, leaf: p.Predicate) -> p.Predicate:
-        if self._catalog and isinstance(leaf, p.Test):
-            name, listing = leaf.column[0], self._catalog.listing
-            if name in listing.partition_texts:
-                return compare_as_meant(leaf, self._fields[name].type, listing.partition_texts[name])
+        if isinstance(leaf, p.Test) and (name := leaf.column[0]) in self._texts:
+            return compare_as_meant(leaf, self._fields[name].type, self._texts[name])
         return leaf
 
     def _select(self, names: Sequence[str]) -> None:
@@ -235,12 +241,9 @@ class Compiler:
             field = child.with_nullable(child.nullable or field.nullable)
         return field
 
-    def _join(self, join: Join, schema: pa.Schema) -> None:
-        keys = tuple(self._resolve((name,), self._visible) for name in join.left_on)
-        if missing := [name for name in join.right_on if name not in schema.names]:
-            raise ArgumentError(
-                f"the build side has no column {missing[0]!r}. Its columns are {schema.names[:20]}"
-            )
+    def _join(self, join: Join, build: Columns) -> None:
+        keys, schema = tuple(self._resolve((name,), self._visible) for name in join.left_on), build.schema
+        check_build_keys(join, schema)
         types = tuple(
             _key_type(self._field_at(key), schema.field(name))
             for key, name in zip(keys, join.right_on, strict=True)
@@ -255,6 +258,8 @@ class Compiler:
             own = f"\0{len(self._joins)}.{field.name}"
             self._origins[own] = len(self._joins), field.name
             self._fields[own] = with_wide_indices(field).with_nullable(field.nullable or join.how == "left")
+            if field.name in build.partition_texts:
+                self._texts[own] = build.partition_texts[field.name]
             columns.append((field.name + join.suffixes[1] * (field.name in clashes), (own,)))
         self._visible = dict(columns)
         if len(self._visible) < len(columns):
@@ -264,6 +269,13 @@ class Compiler:
         self._filterable |= self._visible
         self._metadata = None  # pandas' notes describe one side only
         self._joins.append((join, Probe(join.how, keys, join.right_on, types, {})))
+
+
+def check_build_keys(join: Join, schema: pa.Schema) -> None:
+    if missing := [name for name in join.right_on if name not in schema.names]:
+        raise ArgumentError(
+            f"the build side has no column {missing[0]!r}. Its columns are {schema.names[:20]}"
+        )
 
 
 def _key_type(left: pa.Field, right: pa.Field) -> pa.DataType:

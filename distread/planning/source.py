@@ -35,6 +35,7 @@ class Conventions:
     """Those of `distread.scan`. Each integration overrides what its stock reader does differently."""
 
     ignore_missing = False
+    ignore_unmatched = False  # patterns only
     made_up: Mapping[str, str] = {}
 
     def __init__(self, hive: bool = True, partition_schema: pa.Schema | None = None) -> None:

@@ -157,8 +157,13 @@ class Service:
         for name, value in counts.items():
             totals[name] += value
 
-    async def counts(self) -> dict[str, dict[str, dict[str, float]]]:
-        """Figures by read, under this service's name. The oldest reads are summed under the empty name."""
+    async def counts(self, ending: str | None = None) -> dict[str, dict[str, dict[str, float]]]:
+        """Figures by read, under this service's name. The oldest reads are summed under the empty name.
+
+        `ending` is a read to withdraw first.
+        """
+        if ending:
+            await self.withdraw(ending)
         everything: dict[str, Mapping[str, float]] = {"": self._forgotten, **self._counts}
         return {self._admission.gate.member: {name: dict(counts) for name, counts in everything.items()}}
 

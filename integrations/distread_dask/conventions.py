@@ -22,7 +22,7 @@ class DaskConventions(Conventions):
     made_up = MappingProxyType({ROW_NUMBER: ROW_NUMBER})
 
     def __init__(
-        self, partitioning: Any, extensions: str | tuple[str, ...] | None, use_summary: bool
+        self, partitioning: Any, extensions: str | tuple[str, ...] | None, use_summary: bool, listed: bool
     ) -> None:
         if isinstance(partitioning, dict):
             partitioning = ds.partitioning(**partitioning)
@@ -35,6 +35,7 @@ class DaskConventions(Conventions):
                 raise UnsupportedError("dataset['partitioning'] must be 'hive', None, or have a schema")
             partitioning = "hive"
         super().__init__(partitioning is not None, getattr(partitioning, "schema", None))
+        self.ignore_unmatched = listed  # as in a pattern for each day, where some days have no files
         self._extensions, self._use_summary = extensions, use_summary
         self.summary: File | None = None  # the folder's `_metadata`, which says which files count
         self._folders: dict[str, Texts] = {}

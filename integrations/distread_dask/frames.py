@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import dask.dataframe as dd
+import pandas as pd
 from dask.tokenize import tokenize
 
 import distread
 from distread import ArgumentError, Scan, UnsupportedError
+from distread.execution.listing import NothingListedError
 from distread.execution.spec import digest_steps
 from distread.execution.table_join import TableJoin, whole_build
 from distread.planning import paths
@@ -82,9 +85,10 @@ def read_parquet(
         )
 
     cluster.attach()
-    is_folder = not isinstance(path, list | tuple | set) and not paths.is_pattern(str(path))
+    listed = isinstance(path, list | tuple | set)
+    is_folder = not listed and not paths.is_pattern(str(path))
     conventions = DaskConventions(
-        layout, parquet_file_extension if is_folder else None, is_folder and not ignore_metadata_file
+        layout, parquet_file_extension if is_folder else None, is_folder and not ignore_metadata_file, listed
     )
     scan = distread.scan(
         path,
@@ -94,7 +98,11 @@ def read_parquet(
         partitioning=conventions,
         **ours,
     )
-    if scan.spec.discover() and conventions.summary:
+    try:
+        scan.spec.discover()
+    except NothingListedError:
+        return dd.from_pandas(pd.DataFrame(columns=_as_columns(columns)), npartitions=1)
+    if conventions.summary:
         keep_summarised(scan.spec, conventions.summary)
     catalog, schema = scan.spec.discover().catalog, scan.schema
     schema = schema.remove(schema.get_field_index(ROW_NUMBER))
@@ -110,13 +118,17 @@ def read_parquet(
     )
     divisions = partitioning.divisions(partitions, schema.field(divide_on).type) if divide_on else None
     source = _source(scan, partitions, divisions, conversion, meta, arrangement, is_stock=True)
-    chosen = None if columns is None else list(columns) if isinstance(columns, list | tuple) else [columns]
+    chosen = _as_columns(columns)
     if unknown := [name for name in chosen or () if name not in meta.columns]:
         raise ColumnError(
             f"The following columns were not found in the dataset {unknown}. "
             f"Its columns are {list(meta.columns)[:20]}"
         )
     return new_collection(ReadDistread(source, chosen, _series=isinstance(columns, str)))
+
+
+def _as_columns(columns: Any) -> list[Any] | None:
+    return None if columns is None else list(columns) if isinstance(columns, list | tuple) else [columns]
 
 
 class ColumnError(ArgumentError, KeyError):
@@ -162,10 +174,10 @@ def broadcast_join(
             joined = _source(scan, source.partitions, None, conversion, meta, source.token, is_stock=False)
             return new_collection(ReadDistread(joined, _partitions=read.operand("_partitions")))
     join = make_join(build, on, how, **options)
-    side, table = whole_build(join)
+    table = whole_build(join)
     name = tokenize(digest_steps([join]), dtype_backend)
     joiner = FrameJoin(TableJoin(join, table), join._replace(build=None), Conversion(dtype_backend), name)
-    return new_collection(BroadcastJoin(joiner, df.expr, LoadBuild(share(side, table, wire))))
+    return new_collection(BroadcastJoin(joiner, df.expr, LoadBuild(share(table, wire))))
 
 
 def _source(

@@ -42,7 +42,7 @@ class FrameJoin:
         }
         table = pa.table({**columns, "\0": rows})
         joined = (
-            self.joiner.schema(table.schema).empty_table()
+            self.joiner.pipeline(table.schema).schema.empty_table()
             if build is None
             else self.joiner(table, lambda: build)
         )

@@ -51,8 +51,8 @@ class SharedBuild:
         return read_build(self.side, reuse=False).table
 
 
-def share(side: BuildSide, build: Build, wire: Wire | None) -> SharedBuild:
-    idle_s = settings.current().idle_seconds
+def share(build: Build, wire: Wire | None) -> SharedBuild:
+    side, idle_s = build.side, settings.current().idle_seconds
     if isinstance(side.join.build, InMemory):  # nothing else could bring it back, so the graph carries it
         side = side._replace(join=side.join._replace(build=InMemory(build.table)), predicate=ALWAYS)
     elif wire and not host().run(wire.ask_head("keep_build", build.token, idle_s, None)):
@@ -76,7 +76,7 @@ class Launch:
         self.run = Run(spec, self.topology, limit, layout)
         self.pieces = self.run.pieces()
         self.job = Packed(self.run.job)
-        self.builds = [share(*pair, self.wire) for pair in zip(self.run.sides, self.run.builds, strict=True)]
+        self.builds = [share(build, self.wire) for build in self.run.builds]
         if self.run.planner.known:  # any one service will do: the others borrow from it
             addresses = list(cluster.workers(self.wire)) if self.wire else []
             with suppress(OSError):

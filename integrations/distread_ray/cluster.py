@@ -86,15 +86,14 @@ def tell_running(method: str, *args: Any) -> list[Any]:
     return answers
 
 
-def gather_counts() -> dict[str, ByRead]:
-    return {name: counts for answer in tell_running("counts") for name, counts in answer.items()}
+def gather_counts(ending: str | None = None) -> dict[str, ByRead]:
+    return {name: counts for answer in tell_running("counts", ending) for name, counts in answer.items()}
 
 
-def share(build: builds.Build) -> Any:
-    """One object in Ray's store for each build table, for as long as joins keep using it."""
+def shared_builds() -> Expiring[tuple[Any, int]]:
+    """References and sizes. Those from an earlier `ray.init` are gone."""
     actors()
-    idle_s = settings.current().idle_seconds
-    return _shared_builds.get(build.token, lambda: (ray.put(build.table), build.table.nbytes), idle_s)[0]
+    return _shared_builds
 
 
 def shutdown() -> None:

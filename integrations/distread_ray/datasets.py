@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -21,7 +20,7 @@ from distread.storage.store import resolve
 from distread_ray import cluster, private
 from distread_ray.conventions import RayConventions
 from distread_ray.datasource import ROW_HASH, DistreadDatasource, Finishing
-from distread_ray.launch import load
+from distread_ray.sharing import share
 
 _HIVE = Partitioning("hive")
 _TASK_OPTIONS = {
@@ -143,11 +142,11 @@ def broadcast_join(
         return _dataset(source.scan.join(build, on, how, **options), **source.options)  # type: ignore[arg-type]
     join = make_join(build, on, how, **options)
     cluster.attach(local_files=getattr(join.build, "is_local", True))
-    _, table = whole_build(join)
-    joiner, load_build = TableJoin(join, table), partial(load, cluster.share(table))
+    table = whole_build(join)
+    joiner, shared = TableJoin(join, table), share(table)
 
     def broadcast_join(block: pa.Table) -> pa.Table:
-        return joiner(block, load_build)
+        return joiner(block, shared.load)
 
     return ds.map_batches(broadcast_join, batch_format="pyarrow", batch_size=None, zero_copy_batch=True)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import pyarrow as pa
 
@@ -17,6 +15,7 @@ from distread.execution.stats import ledger
 from distread.planning.pieces import Piece
 from distread.runtime.session import Counts
 from distread_ray import cluster
+from distread_ray.sharing import SharedBuild, share
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Work:
     """What a task needs beside its pieces."""
 
     job: Packed[Job]
-    builds: tuple[Any, ...]  # references
+    builds: tuple[SharedBuild, ...]
     assigned_to: str | None
 
     def rows(
@@ -33,14 +32,8 @@ class Work:
         node = cluster.this_node()
         if self.assigned_to not in (None, node) and wants_of(pieces):  # this node joined after the read began
             cluster.tell_running("withdraw", self.job.value.read.id, [piece.number for piece in pieces])
-        loaders = [partial(load, reference) for reference in self.builds]
+        loaders = [build.load for build in self.builds]
         return self.job.value.run_slice(pieces, cluster.port(node), loaders, self.assigned_to == node, counts)
-
-
-def load(reference: Any) -> pa.Table:
-    return (
-        reference.future().result()
-    )  # ray.get would give up the task's CPU, and Ray would start more workers
 
 
 class Launch:
@@ -66,10 +59,9 @@ class Launch:
                 port, first = cluster.port(self.nodes[0]), not self.pieces
                 self.run.assign(window, port, only_known=not only, wait=first or not only)
             self.pieces += window
-        self.work = Work(Packed(self.run.job), tuple(map(cluster.share, self.run.builds)), only)
+        self.work = Work(Packed(self.run.job), tuple(map(share, self.run.builds)), only)
 
     def close(self) -> None:
         self.run.record.end()
         if self._remote:
-            cluster.tell_running("withdraw", self.run.job.read.id)
-            ledger.hear(cluster.gather_counts())
+            ledger.hear(cluster.gather_counts(self.run.job.read.id))

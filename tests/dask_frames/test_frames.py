@@ -231,6 +231,15 @@ def test_a_stored_range_index_comes_back_as_in_stock_dask(tmp_path, options):
     assert_eq(distread_dask.read_parquet(tmp_path, **options), dd.read_parquet(tmp_path, **options))
 
 
+def test_a_pattern_in_a_list_may_match_nothing(bucket):
+    bucket.write("monday/0.parquet", {"n": [1, 2]})
+    patterns = [bucket.url(f"{day}/*.parquet") for day in ("monday", "tuesday")]
+    assert distread_dask.read_parquet(patterns).n.compute().tolist() == [1, 2]
+    assert len(distread_dask.read_parquet(patterns[1:])) == 0
+    with pytest.raises(distread.NotFoundError, match="tuesday"):
+        distread_dask.read_parquet(patterns[1])
+
+
 def test_a_summary_file_says_which_files_count(tmp_path):
     dd.from_dict({"id": range(4)}, npartitions=2).to_parquet(tmp_path, write_metadata_file=True)
     (tmp_path / "stray.parquet").hardlink_to(tmp_path / "part.0.parquet")

@@ -16,11 +16,11 @@ INTERNALS = {
     "test_predicate_pushdown_compound": "inspects the operands of Dask's expression",
     "test_aggregate_rg_stats_to_file": "reads the fragments of Dask's expression",
 }
+# Each asserts the opposite of a rule that distread promises for datasets, so no reader could do both.
 ON_PURPOSE = {
-    "test_extra_file": "expects a stray .crc file to fail the read; we skip it",
-    "test_partitioned_column_overlap": "expects an error when only some partition keys are in the files too",
-    "test_pyarrow_schema_mismatch_explicit_schema_none": "a column of numbers, then text; we raise",
-    "test_parquet_len_empty_dir": "a glob matches nothing; we raise",
+    "test_extra_file": "expects a zero-byte .crc file to fail the read; we skip such files",
+    "test_partitioned_column_overlap": "expects a partition key that is in the file too to fail the read",
+    "test_pyarrow_schema_mismatch_explicit_schema_none": "expects values that don't fit the schema; we raise",
 }
 
 

@@ -115,6 +115,15 @@ def test_joins_chain(facts):
     assert scan.filter(pc.field("city") > pc.field("user") * 9).count_rows() == 3
 
 
+@pytest.mark.parametrize("how", ["inner", "left"])
+def test_a_number_compares_as_one_with_a_build_sides_partition_column(bucket, how):
+    probe = distread.scan(bucket.write("p.parquet", {"k": [8, 9, 10]}))
+    for month in 8, 9, 10:
+        bucket.write(f"months/month={month:02}/0.parquet", {"k": [month]})
+    joined = probe.join(bucket.url("months"), "k", how).filter([("month", ">=", 9)])
+    assert joined.to_table().to_pydict() == {"k": [9, 10], "month": ["09", "10"]}
+
+
 def test_repeated_keys_come_out_in_bounded_batches(bucket):
     probe = distread.scan(bucket.write("p.parquet", {"k": [1] * 300}))
     build = g.with_ballast(pa.table({"k": [1] * 1000}), 1000)

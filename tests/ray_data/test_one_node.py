@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 import ray
 import s3fs
@@ -77,6 +78,15 @@ def test_count_reads_only_footers(bucket, s3, files):
     assert fetched(s3) <= files * (64 << 10)
 
 
+def test_count_trusts_row_groups_where_a_writer_left_the_total_at_zero(bucket):
+    url = bucket.write("t/0.parquet", {"n": range(7)})
+    path = bucket.path("t/0.parquet")
+    before, total, after = path.read_bytes().rpartition(b"\x16\x0e\x19\x1c")  # 7, then one row group
+    path.write_bytes(before + total.replace(b"\x0e", b"\x00") + after)
+    assert pq.read_metadata(path).num_rows == 0
+    assert distread_ray.read_parquet(url).count() == 7
+
+
 def test_count_under_a_filter_and_with_no_match(bucket):
     dataset = distread_ray.read_parquet(bucket.write_events()[0])
     assert dataset.filter(expr=col("id") >= 3990).count() == 10
@@ -147,6 +157,29 @@ def test_broadcast_join_prunes_a_plain_read_and_indexes_once_a_process(bucket, s
     rows = seen.map_batches(builds, batch_size=None).take_all()
     assert len(rows) == 8
     assert len({(row["pid"], row["built"]) for row in rows}) == len({row["pid"] for row in rows})
+
+
+def test_a_lost_build_table_is_made_again(bucket, s3, monkeypatch):
+    @ray.remote(num_cpus=0)
+    class Owner:
+        """Ray loses an object when the process that put it dies."""
+
+        def put(self, value):
+            return [ray.put(value)]
+
+    url, table = bucket.write_events()
+    bucket.write("users/0.parquet", {"user": range(1000)})
+    probe = distread_ray.read_parquet(url).map_batches(lambda block: block, batch_format="pyarrow")
+    owner = Owner.remote()
+    with monkeypatch.context() as patch:
+        patch.setattr(ray, "put", lambda value: ray.get(owner.put.remote(value))[0])
+        joined = distread_ray.broadcast_join(probe, bucket.url("users"), "user")
+    ray.kill(owner)
+    s3.reset(**INSTANT)
+
+    assert len(collect(joined)) == len(table)
+
+    assert [row for row in s3.log() if row["key"].startswith("users")]
 
 
 def test_a_task_can_be_the_caller_of_a_stream(bucket):

@@ -4,6 +4,7 @@ import pytest
 
 from distread.execution.compression import CODECS, Figures, LinkState, Measured
 
+READ_S = 1e-9
 TEXT = {
     "none": Figures(1.0, 0.0),
     "lz4": Figures(0.45, 1.5e-9),
@@ -15,8 +16,9 @@ NOISE = {codec: Figures(1.0, figures.cpu_s / 3) for codec, figures in TEXT.items
 
 
 def seconds(data, codec, mb_s, cpu_share=1.0):
+    """A pipeline runs at the speed of its slower end."""
     size, cpu_s = data[codec]
-    return cpu_s / cpu_share + size / (mb_s * 1e6) + (codec != "none") * data["lz4"].cpu_s / 3
+    return max((READ_S + cpu_s) / cpu_share, size / (mb_s * 1e6) + (codec != "none") * data["lz4"].cpu_s / 3)
 
 
 def send(link, data, blocks, mb_s, cpu_share=1.0):
@@ -26,7 +28,7 @@ def send(link, data, blocks, mb_s, cpu_share=1.0):
         ratios = trial and (trial, Figures(*(a / b for a, b in zip(data[trial], data["lz4"], strict=True))))
         figures = data[codec] if codec != "none" else data["lz4"] if trial else None
         link.observe(
-            Measured(codec, figures, ratios, cpu_share),
+            Measured(codec, figures, ratios, cpu_share, READ_S),
             1 / (mb_s * 1e6),
             (codec != "none") * data["lz4"].cpu_s / 3,
         )

@@ -1,0 +1,40 @@
+"""A build table in Ray's object store: put once, and read again from its files if it is lost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from distread import StoreError, settings
+from distread.execution.builds import Build, InMemory
+from distread.execution.packed import Packed
+from distread.execution.run import read_build
+from distread.planning.query import BuildSide
+from distread_ray import cluster
+
+
+@dataclass(frozen=True)
+class SharedBuild:
+    reference: Any
+    side: Packed[BuildSide] | None  # None for a table that was given in memory
+
+    def load(self) -> pa.Table:
+        try:
+            # ray.get would give up the task's CPU, and Ray would start more workers.
+            return self.reference.future().result()
+        except ray.exceptions.ObjectLostError:
+            if self.side is None:
+                raise StoreError("the build side was given in memory, and Ray has lost its copy") from None
+        cluster.attach(self.side.value.join.build.is_local)
+        return read_build(self.side.value, reuse=False).table
+
+
+def share(build: Build) -> SharedBuild:
+    """One object for each table, for as long as joins keep using it."""
+    reference, _ = cluster.shared_builds().get(
+        build.token, lambda: (ray.put(build.table), build.table.nbytes), settings.current().idle_seconds
+    )
+    return SharedBuild(reference, None if isinstance(build.side.join.build, InMemory) else Packed(build.side))
