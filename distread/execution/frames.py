@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distread.parquet.arrow_types import is_list, nested_types, without_views
+from distread.parquet.arrow_types import cast, is_list, nested_types, without_views
 
 
 def without_view_columns(table: pa.Table) -> pa.Table:
@@ -15,9 +15,10 @@ def without_view_columns(table: pa.Table) -> pa.Table:
     types = [without_views(type_) for type_ in table.schema.types]
     if types == table.schema.types:
         return table
-    return table.cast(
-        pa.schema([f.with_type(t) for f, t in zip(table.schema, types, strict=True)], table.schema.metadata)
+    schema = pa.schema(
+        [f.with_type(t) for f, t in zip(table.schema, types, strict=True)], table.schema.metadata
     )
+    return pa.table(list(map(cast, table.columns, types)), schema=schema)
 
 
 def rounded_by_floats(values: Any) -> bool:

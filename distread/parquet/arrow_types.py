@@ -62,8 +62,7 @@ def with_wide_indices(field: pa.Field) -> pa.Field:
 
 def plain(array: Any) -> Any:
     """The same values, in a type that every kernel takes."""
-    if isinstance(array.type, pa.BaseExtensionType):
-        array = array.cast(array.type.storage_type)
+    array = _storage(array)
     if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
     return cast(array, pa.float32() if pa.types.is_float16(array.type) else without_views(array.type))
@@ -76,7 +75,16 @@ def plain_type(type_: pa.DataType) -> pa.DataType:
 
 
 def cast(array: Any, type_: pa.DataType) -> Any:
-    return array if array.type == type_ else array.cast(type_)
+    return array if array.type == type_ else _storage(array).cast(type_)
+
+
+def _storage(array: Any) -> Any:
+    """pyarrow 25 corrupts values when it casts an extension type that is stored as views."""
+    if not isinstance(array.type, pa.BaseExtensionType):
+        return array
+    if isinstance(array, pa.ChunkedArray):
+        return pa.chunked_array([chunk.storage for chunk in array.chunks], array.type.storage_type)
+    return array.storage
 
 
 def take(array: pa.Array, indices: pa.Array) -> pa.Array:

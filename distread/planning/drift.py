@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from distread.errors import SchemaError
-from distread.parquet.arrow_types import is_binary, is_list, is_text, shown
+from distread.parquet.arrow_types import cast, is_binary, is_list, is_text, shown
 
 _REMEDY = "Pass merge_schema=True to take the schema from every file, or schema= to set it"
 
@@ -139,7 +139,7 @@ def _cast(array: pa.Array, type_: pa.DataType) -> pa.Array:
         return pa.nulls(len(array), type_)
     if pa.types.is_dictionary(type_) and not pa.types.is_dictionary(array.type):
         array = array.cast(type_.value_type).dictionary_encode()
-    return array.cast(type_)
+    return cast(array, type_)
 
 
 def unexpected_column(name: str) -> SchemaError:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from types import MappingProxyType
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -26,13 +27,19 @@ class DaskConventions(Conventions):
     ) -> None:
         if isinstance(partitioning, dict):
             partitioning = ds.partitioning(**partitioning)
-        self._directories = isinstance(partitioning, ds.DirectoryPartitioning)
+        self._folder_names: list[str] = []  # of the keys, where folders are named by their values alone
+        if isinstance(partitioning, list):
+            self._folder_names, partitioning = partitioning, None
+        elif isinstance(partitioning, ds.DirectoryPartitioning):
+            self._folder_names = partitioning.schema.names
         if not (
             partitioning in (None, "hive")
             or isinstance(partitioning, ds.HivePartitioning | ds.DirectoryPartitioning)
         ):
             if not (isinstance(partitioning, ds.PartitioningFactory) and partitioning.type_name == "hive"):
-                raise UnsupportedError("dataset['partitioning'] must be 'hive', None, or have a schema")
+                raise UnsupportedError(
+                    "dataset['partitioning'] must be 'hive', None, a list of names, or have a schema"
+                )
             partitioning = "hive"
         super().__init__(partitioning is not None, getattr(partitioning, "schema", None))
         self.ignore_unmatched = listed  # as in a pattern for each day, where some days have no files
@@ -41,10 +48,11 @@ class DaskConventions(Conventions):
         self._folders: dict[str, Texts] = {}
 
     def texts(self, store: Store, folder: str, base: str) -> Texts:
-        if self._directories and self.partition_schema:
-            names = self.partition_schema.names
-            return dict(zip(names, folder.split("/")[-1 - len(names) : -1], strict=False))
-        self._folders[folder] = super().texts(store, folder, "")
+        if names := self._folder_names:
+            values = map(unquote, folder.split("/")[-1 - len(names) : -1])
+            self._folders[folder] = dict(zip(names, values, strict=False))
+        else:
+            self._folders[folder] = super().texts(store, folder, "")
         return self._folders[folder]
 
     def partition_type(self, name: str, texts: Collection[str | None]) -> pa.DataType:

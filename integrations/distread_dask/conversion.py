@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,12 +102,7 @@ class Conversion:
             _refuse_rounding(table, frame)
         frame = self._set_index(frame, table)
         if not self.index:
-            start, step = labels
-            frame.index = (
-                pd.RangeIndex(start, start + step * len(frame), step)
-                if positions is None
-                else pd.Index(start + step * positions, np.int64)
-            )
+            frame.index = _default_index(len(frame), positions, *labels)
         frame.index.names = self.index_names
         if meta.ndim == 1:
             return frame[meta.name]
@@ -115,6 +110,33 @@ class Conversion:
             frame = frame[list(meta.columns)]
         frame.columns = meta.columns
         return frame
+
+    def convert_each(
+        self, tables: Sequence[pa.Table], meta: Any, labels: Sequence[tuple[int, int]]
+    ) -> Iterator[Any]:
+        """What `convert` gives for each table. Converting them together and cutting is much faster."""
+        together = pa.concat_tables(tables)
+        if not self._is_uniform(together, meta):
+            yield from (self.convert(table, meta, own) for table, own in zip(tables, labels, strict=True))
+            return
+        whole, at = self.convert(together, meta), 0
+        for table, own in zip(tables, labels, strict=True):
+            frame = whole.iloc[at : (at := at + table.num_rows)].copy(deep=False)
+            positions = frame.index.to_numpy() if ROW_NUMBER in table.column_names else None
+            frame.index = _default_index(table.num_rows, positions, *own).rename(whole.index.name)
+            yield frame
+
+    def _is_uniform(self, table: pa.Table, meta: Any) -> bool:
+        """Whether every part of it would get the dtypes that all of them get together."""
+        if self.index or self.stored_names:
+            return False
+        for name, dtype in meta.dtypes.items() if meta.ndim == 2 else [(meta.name, meta.dtype)]:
+            if isinstance(dtype, pd.CategoricalDtype) and not len(self.partition_keys.get(name, ())):
+                return False
+            kind = dtype.kind if isinstance(dtype, np.dtype) else None
+            if kind == "O" or (kind in ("i", "u", "b") and table[str(name)].null_count):
+                return False
+        return True
 
     def _prepare(self, table: pa.Table) -> pa.Table:
         table = without_view_columns(table)
@@ -138,6 +160,12 @@ class Conversion:
         if stored:
             frame = frame.reset_index()
         return frame.set_index(self.index) if self.index else frame
+
+
+def _default_index(length: int, positions: Any, start: int, step: int) -> pd.Index:
+    if positions is None:
+        return pd.RangeIndex(start, start + step * length, step)
+    return pd.Index(start + step * positions, np.int64)
 
 
 def _refuse_rounding(table: pa.Table, frame: pd.DataFrame) -> None:

@@ -20,7 +20,16 @@ from distread_dask import masks
 from distread_dask.conversion import Conversion
 from distread_dask.launch import Launch
 from distread_dask.partitioning import Partition, may_match
-from distread_dask.private import BlockwiseIO, Expr, Len, ReadParquet, can_push_filter, needed_columns, nodes
+from distread_dask.private import (
+    BlockwiseIO,
+    Expr,
+    Len,
+    ReadParquet,
+    can_push_filter,
+    needed_columns,
+    nodes,
+    users,
+)
 from distread_dask.tasks import Converter, lower
 
 
@@ -109,8 +118,8 @@ class ReadDistread(ReadParquet):
             return parent.substitute(self, self.substitute_parameters(needs))
         simpler = BlockwiseIO._simplify_up(self, parent, dependents)
         if simpler is None and type(parent) is nodes.Projection and not self.row_mask:
-            users = _users(parent, dependents)
-            if any(isinstance(user, nodes.Filter) and user.frame._name == parent._name for user in users):
+            above = users(parent, dependents)
+            if any(isinstance(user, nodes.Filter) and user.frame._name == parent._name for user in above):
                 return _ProjectedRead(*parent.operands)
         return simpler
 
@@ -168,14 +177,10 @@ class _ProjectedRead(nodes.Projection):
         read = self.frame
         if not (isinstance(parent, nodes.Filter) and isinstance(read, ReadDistread)):
             return None
-        inside, direct = {node._name for node in parent.walk()}, _users(read, dependents)
-        users = [*direct, *(user for node in direct for user in _users(node, dependents))]
-        is_sole_use = parent.frame._name == self._name and all(user._name in inside for user in users)
+        inside, direct = {node._name for node in parent.walk()}, users(read, dependents)
+        near = [*direct, *(user for node in direct for user in users(node, dependents))]
+        is_sole_use = parent.frame._name == self._name and all(user._name in inside for user in near)
         return read.pruned_for(parent) if is_sole_use else None  # or the files would be read twice
-
-
-def _users(node: Any, dependents: Any) -> list[Any]:
-    return [user for reference in dependents[node._name] if (user := reference()) is not None]
 
 
 def _is_row_by_row(node: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,8 @@ def read_parquet(
         raise ArgumentError(f'Unsupported engine: "{engine}". Valid choices are {", ".join(_ENGINES)}')
     options.pop("read_from_paths", None)  # Dask still takes it, but it has long had no meaning there
     layout = dataset.pop("partitioning", "hive")
+    if isinstance(path, str | os.PathLike) and dataset.get("partition_base_dir") in (path, os.fspath(path)):
+        del dataset["partition_base_dir"]  # it is the folder that is read, as by default
     refused = [
         *(name for name, value in options.items() if value != {}),
         *(f"dataset[{name!r}]" for name in dataset),

@@ -13,11 +13,13 @@ try:
     from dask._task_spec import DataNode, Task, TaskRef
     from dask.dataframe.backends import PandasBackendEntrypoint as PandasFrameBackend
     from dask.dataframe.backends import dataframe_creation_dispatch as frame_dispatch
+    from dask.dataframe.core import _concat as concat
     from dask.dataframe.dask_expr import _expr as nodes
     from dask.dataframe.dask_expr._backends import PandasBackendEntrypoint as PandasExpressionBackend
     from dask.dataframe.dask_expr._backends import dataframe_creation_dispatch as expression_dispatch
     from dask.dataframe.dask_expr._collection import new_collection
-    from dask.dataframe.dask_expr._reductions import Len
+    from dask.dataframe.dask_expr._reductions import Len, TreeReduce
+    from dask.dataframe.dask_expr._repartition import RepartitionToFewer
     from dask.dataframe.dask_expr.io.io import BlockwiseIO
     from dask.dataframe.dask_expr.io.parquet import ReadParquet
     from dask.dataframe.io.parquet.arrow import ArrowDatasetEngine, PartitionObj
@@ -27,6 +29,7 @@ try:
     create_meta = ArrowDatasetEngine._create_dd_meta
     table_to_pandas = ArrowDatasetEngine._arrow_table_to_pandas
     Expr, PartitionsFiltered = nodes.Expr, nodes.PartitionsFiltered
+    is_blockwise = nodes.is_valid_blockwise_op
     can_push_filter, needed_columns = nodes.is_filter_pushdown_available, nodes.determine_column_projection
 except (ImportError, AttributeError) as error:
     raise UnsupportedError(
@@ -45,13 +48,17 @@ __all__ = [
     "PartitionObj",
     "PartitionsFiltered",
     "ReadParquet",
+    "RepartitionToFewer",
     "Task",
     "TaskRef",
+    "TreeReduce",
     "aggregation_depth",
     "can_push_filter",
+    "concat",
     "create_meta",
     "expression_dispatch",
     "frame_dispatch",
+    "is_blockwise",
     "isin_values",
     "needed_columns",
     "new_collection",
@@ -59,7 +66,12 @@ __all__ = [
     "set_index_columns",
     "table_to_pandas",
     "task_arguments",
+    "users",
 ]
+
+
+def users(node: Any, dependents: Any) -> list[Any]:
+    return [user for reference in dependents[node._name] if (user := reference()) is not None]
 
 
 def task_arguments(spec: Any) -> Iterator[Any]:

@@ -1,14 +1,16 @@
 """A planned read as Dask tasks.
 
 Where partitions are smaller than a slice, one task reads a slice and cheap tasks hand out its
-partitions. So the DataFrame keeps its partitions, and the workers still fetch in bulk.
+partitions. So the DataFrame keeps its partitions, and the workers still fetch in bulk. Those
+tasks too are saved where `bundling` applies.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -17,6 +19,7 @@ from distread.execution.job import gather_small
 from distread.execution.packed import Packed
 from distread.planning.pieces import Piece
 from distread.planning.slices import divide, slice_count, work
+from distread_dask import bundling
 from distread_dask.conversion import Conversion
 from distread_dask.launch import Launch, SharedBuild, rows
 from distread_dask.partitioning import Partition
@@ -25,6 +28,7 @@ from distread_dask.private import BlockwiseIO, DataNode, Expr, PartitionsFiltere
 
 # With fewer dependencies than this, the scheduler takes tasks for roots, and ignores where their data is.
 _LEAST_SLICES = 5
+_MOST_MEMBERS = 64  # partitions in a slice, on average, so that workers that join later find work
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,9 +47,10 @@ class Planned:
     slice_of: list[int]  # by partition of the lowered expression
     places: list[tuple[int, tuple[int, int]]]  # likewise: its place in the pieces, and its default labels
     divisions: tuple[Any, ...]
+    may_bundle: bool  # there are slices enough to keep every thread busy
 
-    def __dask_tokenize__(self) -> tuple[str, int]:
-        return self.converter.name, len(self.slices)
+    def __dask_tokenize__(self) -> tuple[str, int, bool]:
+        return self.converter.name, len(self.slices), self.may_bundle
 
 
 def read_slice(own: Slice, *builds: pa.Table) -> dict[int | None, pa.Table]:
@@ -65,6 +70,15 @@ def to_partition(
 ) -> Any:
     conversion, meta = converter.recipe.value
     return conversion.convert(tables.get(place[0], tables[None]), meta, place[1])
+
+
+def read_partitions(
+    own: Slice, converter: Converter, places: Sequence[tuple[int, tuple[int, int]]], *builds: pa.Table
+) -> Iterator[Any]:
+    tables, (conversion, meta) = read_slice(own, *builds), converter.recipe.value
+    return conversion.convert_each(
+        [tables.get(at, tables[None]) for at, _ in places], meta, [p[1] for p in places]
+    )
 
 
 def read_partition(
@@ -114,6 +128,30 @@ class ReadPartitions(PartitionsFiltered, BlockwiseIO):
         divisions: tuple[Any, ...] = self.planned.divisions
         return divisions
 
+    def _simplify_up(self, parent: Any, dependents: Any) -> Any:
+        simpler = super()._simplify_up(parent, dependents)
+        if simpler is None and self.planned.may_bundle and not self._filtered:
+            return bundling.start(self, parent, dependents)
+        return simpler
+
+    def unbundled(self) -> Any:
+        return self.substitute_parameters({"planned": replace(self.planned, may_bundle=False)})
+
+    @cached_property
+    def members(self) -> list[list[int]]:
+        """The partitions of each slice."""
+        slice_of = self.planned.slice_of
+        return [list(run) for _, run in groupby(range(len(slice_of)), slice_of.__getitem__)]
+
+    @property
+    def builds(self) -> Any:
+        return self.dependencies()[0].dependencies()
+
+    def frames_task(self, index: int, builds: Sequence[Any]) -> Any:
+        planned = self.planned
+        places = DataNode(None, [planned.places[at] for at in self.members[index]])
+        return Task(None, read_partitions, planned.slices[index], planned.converter, places, *builds)
+
     def _filtered_task(self, name: Any, index: int) -> Any:
         planned, needs = self.planned, self.dependencies()
         at, place = planned.slice_of[index], DataNode(None, planned.places[index])
@@ -146,7 +184,7 @@ def lower(
         by_place[piece.place].append(piece)
     weights, slots = [1 + sum(map(work, pieces)) for pieces in by_place.values()], launch.topology.slots
     count = slice_count(sum(weights), sum(piece.size for piece in launch.pieces), slots)
-    count = max(count, -(-_LEAST_SLICES // slots) * slots)
+    count = max(count, -(-max(_LEAST_SLICES, len(by_place) // _MOST_MEMBERS) // slots) * slots)
     packed = len(by_place) >= 1.5 * count
     runs = divide(list(by_place), weights, count if packed else len(by_place))
     slices = [
@@ -155,6 +193,7 @@ def lower(
     ]
     slice_of = {place: at for at, run in enumerate(runs) for place in run}
     places = [(place, partitions[place].labels) for place in chosen]
-    planned = Planned(converter, slices, [slice_of[place] for place in chosen], places, divisions)
+    may_bundle = packed and count >= 2 * slots and len(by_place) == len(chosen)
+    planned = Planned(converter, slices, [slice_of[place] for place in chosen], places, divisions, may_bundle)
     builds = [LoadBuild(build) for build in launch.builds]
     return ReadPartitions(planned, None, *([ReadSlices(planned, *builds)] if packed else builds))

@@ -240,6 +240,14 @@ def test_a_pattern_in_a_list_may_match_nothing(bucket):
         distread_dask.read_parquet(patterns[1])
 
 
+def test_folders_named_by_their_values_alone(bucket):
+    for folder in "2026/north", "2027/south":
+        bucket.write(f"t/{folder}/0.parquet", {"n": [1, 2]})
+    path = str(bucket.folder / "t")
+    options = {"dataset": {"partitioning": ["year", "side"], "partition_base_dir": path}}
+    assert_eq(distread_dask.read_parquet(path, **options), dd.read_parquet(path, **options))
+
+
 def test_a_summary_file_says_which_files_count(tmp_path):
     dd.from_dict({"id": range(4)}, npartitions=2).to_parquet(tmp_path, write_metadata_file=True)
     (tmp_path / "stray.parquet").hardlink_to(tmp_path / "part.0.parquet")

@@ -1,0 +1,243 @@
+"""Running the work of many small partitions in one task.
+
+Dask spends milliseconds on each task, which is more than a small file takes to read. Where a read's
+partitions go only through partition-wise steps into a reduction or fewer partitions, one task does
+those steps for a whole slice. Each step still sees each partition alone, so results are unchanged.
+
+An expression can replace only its parent. So `Rising` climbs from the read to each gathering step, a
+level in each of the optimizer's passes, and there puts the bundles in place of all that is below.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from graphlib import TopologicalSorter
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple
+
+from distread_dask.private import (
+    Expr,
+    RepartitionToFewer,
+    Task,
+    TaskRef,
+    TreeReduce,
+    concat,
+    is_blockwise,
+    users,
+)
+
+Shares = dict[tuple[int, int], Any]  # by gatherer and partition
+Combine = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Region:
+    """A read, and all that uses it up to the gathering steps."""
+
+    read: Any
+    steps: list[Any]  # each after those that it needs
+    gatherers: list[Any]
+
+    @cached_property
+    def shared(self) -> list[Any]:
+        """What the steps need from outside."""
+        inside = {node._name for node in [self.read, *self.steps]}
+        needs = {need._name: need for step in self.steps for need in step.dependencies()}
+        return [*self.read.builds, *(need for name, need in needs.items() if name not in inside)]
+
+    @cached_property
+    def targets(self) -> list[list[int]]:
+        """For each gatherer, the partition of its `Output` that each of the read's goes to."""
+        edges = [
+            node._partitions_boundaries if isinstance(node, RepartitionToFewer) else None
+            for node in self.gatherers
+        ]
+        slice_of = self.read.planned.slice_of
+        return [[bisect(own, at) - 1 for at in range(len(slice_of))] if own else slice_of for own in edges]
+
+    def __dask_tokenize__(self) -> list[str]:
+        return [gatherer._name for gatherer in self.gatherers]
+
+
+def start(read: Any, parent: Any, dependents: Any) -> Any:
+    """`parent` with the climb begun, if the read's users allow it."""
+    above = _above([read], dependents, lambda node: True)
+    if sum(not users(node, dependents) for node in above) != 1:
+        return None  # two roots: this pass has already rewritten something, so wait for the next
+    reached = _above([read], dependents, is_blockwise)
+    steps = [node for node in reached if is_blockwise(node)]
+    region = Region(read, _in_order(steps), [node for node in reached if not is_blockwise(node)])
+    from_read = {node._name for node in above}
+    if (
+        region.gatherers
+        and all(type(node) in (RepartitionToFewer, TreeReduce) for node in region.gatherers)
+        and all(step.npartitions == read.npartitions and users(step, dependents) for step in steps)
+        and all(need.npartitions == 1 and need._name not in from_read for need in region.shared)
+    ):
+        return parent.substitute(read, Rising(region, read._name))
+    return None
+
+
+def _above(nodes: list[Any], dependents: Any, passes: Callable[[Any], bool]) -> list[Any]:
+    found: dict[str, Any] = {}
+    while nodes:
+        for user in users(nodes.pop(), dependents):
+            if user._name not in found:
+                found[user._name] = user
+                nodes += [user] if passes(user) else []
+    return list(found.values())
+
+
+def _in_order(steps: list[Any]) -> list[Any]:
+    needs = {step._name: [need._name for need in step.dependencies()] for step in steps}
+    by_name = {step._name: step for step in steps}
+    return [by_name[name] for name in TopologicalSorter(needs).static_order() if name in by_name]
+
+
+def _combine_of(gatherer: Any) -> Combine:
+    """How neighbouring partitions are merged on their way to it."""
+    if isinstance(gatherer, RepartitionToFewer):
+        return concat  # type: ignore[no-any-return]
+    if 0 < gatherer.split_every < gatherer.frame.npartitions:
+        return partial(gatherer.combine, **gatherer.combine_kwargs or {})
+    return list  # it has no combining stage
+
+
+def _gather(bundles: Bundles, at: int) -> Any:
+    gatherer, output = bundles.region.gatherers[at], Output(bundles, at)
+    if isinstance(gatherer, RepartitionToFewer):
+        return output
+    changes: dict[str, Any] = {"frame": output}
+    if _combine_of(gatherer) is list:
+        changes |= {"aggregate": partial(_aggregate_lists, gatherer.aggregate), "split_every": False}
+    return gatherer.substitute_parameters(changes)
+
+
+def _aggregate_lists(aggregate: Any, lists: list[list[Any]], **options: Any) -> Any:
+    return aggregate([item for items in lists for item in items], **options)
+
+
+class Rising(Expr):
+    """Stands for a node of the region, and hides it from further rewriting."""
+
+    _parameters: ClassVar = ["region", "hidden"]
+
+    @cached_property
+    def _node(self) -> Any:
+        return next(node for node in [self.region.read, *self.region.steps] if node._name == self.hidden)
+
+    @property
+    def _meta(self) -> Any:
+        return self._node._meta
+
+    def _divisions(self) -> Any:
+        return self._node.divisions
+
+    def _simplify_up(self, parent: Any, dependents: Any) -> Any:
+        region, whole = self.region, _uncovered(parent)
+        if any(step._name == whole._name for step in region.steps):
+            return Rising(region, whole._name)
+        for at, gatherer in enumerate(region.gatherers):
+            if gatherer._name == whole._name:
+                return _gather(Bundles(region, *region.shared), at)
+        return whole.substitute(region.read, region.read.unbundled())  # something above has changed since
+
+
+def _uncovered(node: Any) -> Any:
+    if isinstance(node, Rising):
+        return node._node
+    for rising in list(node.find_operations(Rising)):
+        node = node.substitute(rising, rising._node)
+    return node
+
+
+class Bundles(Expr):
+    """For each slice, its share of each partition of each `Output`."""
+
+    _parameters: ClassVar = ["region"]  # then what it shares, which later passes may rename
+    _meta = None
+
+    @cached_property
+    def _name(self) -> str:
+        return f"read_parquet-bundle-{self.deterministic_token}"
+
+    def _divisions(self) -> tuple[None, ...]:
+        return (None,) * (len(self.region.read.members) + 1)
+
+    def _task(self, name: Any, index: int) -> Any:
+        region, read = self.region, self.region.read
+        members = [
+            _Member(
+                at,
+                [step._task((step._name, at), at) for step in region.steps],
+                [targets[at] for targets in region.targets],
+            )
+            for at in read.members[index]
+        ]
+        program = _Program(
+            read._name,
+            members,
+            [(need._name, 0) for need in region.shared],
+            [(gatherer.frame._name, _combine_of(gatherer)) for gatherer in region.gatherers],
+        )
+        shared = [TaskRef((need._name, 0)) for need in self.dependencies()]
+        frames = read.frames_task(index, shared[: len(read.builds)])
+        return Task(name, program, frames, *shared, _data_producer=True)
+
+
+class _Member(NamedTuple):
+    partition: int
+    tasks: list[Any]
+    targets: list[int]  # by gatherer
+
+
+@dataclass(frozen=True, repr=False)
+class _Program:
+    read: str
+    members: list[_Member]
+    shared: list[Any]  # keys
+    outputs: list[tuple[str, Combine]]  # by gatherer
+
+    def __call__(self, frames: Iterator[Any], *shared: Any) -> Shares:
+        results: dict[tuple[int, int], list[Any]] = {}
+        for (partition, tasks, targets), frame in zip(self.members, frames, strict=True):
+            values = {(self.read, partition): frame, **dict(zip(self.shared, shared, strict=True))}
+            for task in tasks:
+                values[task.key] = task(values)
+            for at, (name, _) in enumerate(self.outputs):
+                results.setdefault((at, targets[at]), []).append(values[name, partition])
+        return {key: self.outputs[key[0]][1](parts) for key, parts in results.items()}
+
+
+class Output(Expr):
+    """A repartitioning's result, or a reduction's input."""
+
+    _parameters: ClassVar = ["bundles", "at"]
+
+    @property
+    def _meta(self) -> Any:
+        return self.bundles.region.gatherers[self.at].frame._meta
+
+    @cached_property
+    def _sources(self) -> list[list[int]]:
+        """The slices that each partition comes from."""
+        region = self.bundles.region
+        pairs = sorted(set(zip(region.targets[self.at], region.read.planned.slice_of, strict=True)))
+        return [[source for _, source in run] for _, run in groupby(pairs, lambda pair: pair[0])]
+
+    def _divisions(self) -> Any:
+        gatherer = self.bundles.region.gatherers[self.at]
+        known = isinstance(gatherer, RepartitionToFewer)
+        return gatherer.divisions if known else (None,) * (len(self._sources) + 1)
+
+    def _task(self, name: Any, index: int) -> Any:
+        sources = [TaskRef((self.bundles._name, source)) for source in self._sources[index]]
+        return Task(name, _join_shares, self.at, index, *sources)
+
+
+def _join_shares(at: int, partition: int, *sources: Shares) -> Any:
+    parts = [shares[at, partition] for shares in sources]
+    return concat(parts) if len(parts) > 1 else parts[0]
