@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from time import monotonic, sleep
 from typing import Any
 
 import pyarrow as pa
@@ -24,6 +25,7 @@ except ImportError as error:
         "Upgrade distread, or install Ray 2.61"
     ) from error
 
+_SHARE_PATIENCE_S = 0.03
 _starting = threading.local()
 
 
@@ -58,12 +60,30 @@ def when_execution_ends(close: Callable[[], None]) -> None:
     _starting.closers = [*getattr(_starting, "closers", [])[-100:], close]
 
 
-class _CloseReads(ExecutionCallback):
+def _knows_its_share(executor: Any) -> bool:
+    """Ask again for the executor's share of the cluster.
+
+    Ray's first answer is always "nothing yet". The executor keeps that for a second, in which it runs
+    one task at a time, however large the cluster is.
+    """
+    manager = executor._resource_manager
+    manager._global_limits_last_update_time = 0
+    return bool(manager.get_global_limits().cpu)
+
+
+class _Watcher(ExecutionCallback):
     def __init__(self) -> None:
         self._closers: list[Callable[[], None]] = []
+        self._has_share = False
 
     def before_execution_starts(self, executor: Any) -> None:
         self._closers, _starting.closers = getattr(_starting, "closers", []), []
+        deadline = monotonic() + _SHARE_PATIENCE_S
+        while not _knows_its_share(executor) and monotonic() < deadline:
+            sleep(0.001)
+
+    def on_execution_step(self, executor: Any) -> None:
+        self._has_share = self._has_share or _knows_its_share(executor)
 
     def after_execution_succeeds(self, executor: Any) -> None:
         while self._closers:
@@ -75,5 +95,5 @@ class _CloseReads(ExecutionCallback):
 
 def watch_executions(dataset: Any) -> None:
     classes = dataset.context.custom_execution_callback_classes
-    if _CloseReads not in classes:
-        dataset.context.custom_execution_callback_classes = [*classes, _CloseReads]
+    if _Watcher not in classes:
+        dataset.context.custom_execution_callback_classes = [*classes, _Watcher]
