@@ -167,8 +167,9 @@ class Scan:
         return self.last_run.stats() if self.last_run else Stats()
 
     def to_batches(self) -> pa.RecordBatchReader:
-        """Batches in file order. No data is fetched until the first is asked for."""
-        return pa.RecordBatchReader.from_batches(self.schema, self._batches(self.spec))
+        """Batches in file order. Fetching may begin at once, and dropping the reader stops it."""
+        batches = self._batches(self.spec)
+        return pa.RecordBatchReader.from_batches(self.schema, batches)
 
     def to_table(self) -> pa.Table:
         batches = list(self._batches(self.spec))
@@ -199,7 +200,10 @@ class Scan:
         run.record.end()
 
     def __arrow_c_stream__(self, requested_schema: object | None = None) -> object:
-        return self.to_batches().__arrow_c_stream__(requested_schema)
+        def batches() -> Iterator[pa.RecordBatch]:  # DuckDB opens streams only to see their schema
+            yield from self._batches(self.spec)
+
+        return pa.RecordBatchReader.from_batches(self.schema, batches()).__arrow_c_stream__(requested_schema)
 
     def __repr__(self) -> str:
         return f"<distread.Scan {_describe(self.spec)}>"
@@ -213,7 +217,7 @@ class Scan:
         return run
 
     def _batches(self, spec: Spec) -> Iterator[pa.RecordBatch]:
-        yield from self._start(spec).batches()
+        return self._start(spec).batches()
 
 
 def make_join(

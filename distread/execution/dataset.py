@@ -4,39 +4,19 @@ from __future__ import annotations
 
 import threading
 import uuid
-from collections import Counter
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from typing import Any
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, NamedTuple
 
-from distread.errors import BadFileError, naming
-from distread.execution.fetching import MetadataFetcher
-from distread.execution.listing import Lister
-from distread.execution.together import map_together
-from distread.parquet.footer import Footer
-from distread.parquet.schema import FileSchema
-from distread.planning.catalog import SAMPLE_SIZE, Catalog, choose_sample
-from distread.planning.files import SMALL_FILE, tail_length
-from distread.planning.source import File, Source
+from distread.execution.discovery import Discoverer, Discovery
+from distread.planning.source import Source
 from distread.runtime.host import Host, host
 from distread.runtime.messages import Read
-from distread.storage.costs import usual_limits
-from distread.storage.store import Store
-from distread.storage.transport import ObjectInfo
-
-FileKey = tuple[Store, ObjectInfo]
 
 
-@dataclass
-class Discovery:
-    catalog: Catalog
-    sample: dict[FileKey, Footer]
-    identities: tuple[str | None, ...]  # who we are to each store
-    skipped: list[str] = field(default_factory=list)
-    tally: Counter[str] = field(default_factory=Counter)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"sample": {}}
+class _Finding(NamedTuple):
+    host: Host
+    whole: Future[Discovery]
+    glimpse: Future[Discovery]
 
 
 class Dataset:
@@ -45,7 +25,7 @@ class Dataset:
         self.scope = scope or uuid.uuid4().hex
         self.read_id = uuid.uuid4().hex  # what is fetched before a run counts towards that run
         self._found = found
-        self._finding: tuple[Host, Future[Discovery]] | None = None
+        self._finding: _Finding | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,75 +36,39 @@ class Dataset:
             read_id, self.read_id = self.read_id, uuid.uuid4().hex
         return read_id
 
-    def start_discovery(self, read: Read) -> Future[Discovery] | None:
+    @property
+    def is_discovered(self) -> bool:
+        finding = self._finding
+        return finding.whole.done() if finding else self._found is not None
+
+    def start_discovery(self, read: Read) -> _Finding | None:
         with self._lock:
-            if self._found is None and (self._finding is None or self._finding[0] is not host()):
-                self._finding = host(), host().submit(self._discover(read))
-            return self._finding[1] if self._finding else None
+            if self._found is None and (self._finding is None or self._finding.host is not host()):
+                glimpse: Future[Discovery] = Future()
+                whole = host().submit(Discoverer(host().service, read, self.source).run(glimpse.set_result))
+                self._finding = _Finding(host(), whole, glimpse)
+            return self._finding
+
+    def glimpse(self, read: Read) -> Discovery | None:
+        """A guess from two footers, if it comes before the whole sample does."""
+        if not (finding := self.start_discovery(read)):
+            return None
+        try:
+            wait([finding.whole, finding.glimpse], return_when=FIRST_COMPLETED)
+        except KeyboardInterrupt:
+            self._abandon(finding)
+            raise
+        return None if finding.whole.done() else finding.glimpse.result()
 
     def discover(self, read: Read) -> Discovery:
         if self._found is None and (finding := self.start_discovery(read)):
             try:
-                self._found = finding.result()
+                self._found = finding.whole.result()
             finally:
-                finding.cancel()  # after Ctrl-C; and a failure is not remembered
-                self._finding = None
+                self._abandon(finding)  # after Ctrl-C; and a failure is not remembered
         assert self._found is not None
         return self._found
 
-    async def _discover(self, read: Read) -> Discovery:
-        source, service = self.source, host().service
-        lister = Lister(service, read, source)
-        listing = await lister.run()
-        size = usual_limits(read.model.profile).request_size
-        likely = sum(
-            [
-                1 + file.info.size // size + (file.info.size > SMALL_FILE)
-                for file in listing.files[:SAMPLE_SIZE]
-            ]
-        )
-        fetcher = MetadataFetcher(service, replace(read, requests=likely), source.int96_unit)
-        generous = read.model.goal == "cost" and not read.model.prices.usd(size=1)
-        sample: dict[FileKey, Footer] = {}
-        bad: dict[FileKey, str] = {}
-
-        async def read_schema(file: File, keep: bool = True) -> FileSchema | None:
-            key = file.store, file.info
-            try:
-                footer = sample.get(key) or await fetcher.footer(
-                    file, tail_length(file.info.size, generous), lister.tails.get(key)
-                )
-            except BadFileError:
-                if not source.skip_bad_files:
-                    raise
-                bad[key] = file.url
-                return None
-            if keep:
-                sample[key] = footer
-            return footer.schema
-
-        while not sample:
-            candidates = [f for f in listing.files or filter(None, [listing.spare]) if f[:2] not in bad]
-            if not candidates:
-                raise BadFileError(
-                    f"{source.describe()} has no readable file; the first of them is {min(bad.values())}"
-                )
-            chosen = [candidates[at] for at in choose_sample(candidates)]
-            schemas = await map_together(read_schema, chosen)
-        if source.merge_schema:
-            chosen, schemas = (
-                candidates,
-                await map_together(lambda file: read_schema(file, keep=False), candidates),
-            )
-        listing.files = [file for file in listing.files if file[:2] not in bad] if bad else listing.files
-        catalog = Catalog(source, listing, [(f, s.arrow) for f, s in zip(chosen, schemas, strict=True) if s])
-        for file in chosen:
-            if file.texts and (footer := sample.get(file[:2])):
-                with naming(file.url):
-                    catalog.check_folder_agrees(file, footer)
-        stores = dict.fromkeys(store for store, _ in source.locations)
-        identities = [
-            "local" if s.is_local else (await service.transport(read, s)).identity() for s in stores
-        ]
-        fetcher.tally.update(requests=listing.finds, bytes=listing.found_bytes)
-        return Discovery(catalog, sample, tuple(identities), sorted(bad.values()), fetcher.tally)
+    def _abandon(self, finding: _Finding) -> None:
+        finding.whole.cancel()
+        self._finding = None

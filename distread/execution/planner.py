@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from distread.errors import BadFileError, naming
-from distread.execution.dataset import Discovery
+from distread.execution.discovery import Discovery
 from distread.execution.fetching import MetadataFetcher
 from distread.execution.reading import PieceReader
 from distread.execution.spec import Spec, Topology
@@ -43,6 +43,7 @@ class Planner:
     def __init__(
         self,
         spec: Spec,
+        found: Discovery,
         query: Query,
         read: Read,
         topology: Topology,
@@ -54,7 +55,7 @@ class Planner:
         self.skipped: list[str] = []
         self.probes: list[Piece] = []  # that the run will make, or made
         self.known: dict[int, Any] = {}  # the bytes of pieces that came with their footer, by number
-        self.found: Discovery = spec.discover(read)
+        self.found = found
         self.fetcher = MetadataFetcher(host().service, read, query.pipeline.int96_unit)
         self._topology, self._limit, self._layout, self._query = topology, limit, layout, query
         self.pipeline = query.pipeline
@@ -65,7 +66,7 @@ class Planner:
         )
         self._chosen = self._choose_files(stages)
         self._sizing: Sizing = measure_sample(self.found.sample, query.pipeline.paths)
-        stored = sum([file.info.size for _, file in self._chosen])
+        self._stored = stored = sum([file.info.size for _, file in self._chosen])
         self._files.piece_size = piece_size(
             stored * self._sizing.expansion, topology.slots, topology.block_bytes
         )
@@ -122,20 +123,26 @@ class Planner:
                         limit -= total(piece.rows or ())
             self._files.probing &= self._survived <= self._probed / 2  # the filter proved weak
             if pieces and self.read.tradeoff is None:
-                self._weigh(pieces, 1 if limit is not None else len(self._chosen) / done)
+                planned = sum([file.info.size for _, file in self._chosen[:done]])
+                self._weigh(pieces, 1 if limit is not None else self._stored / planned)
             if pieces:
                 yield pieces
-            size = min(size * 4, _LATER_WINDOW) if limit is not None else _LATER_WINDOW
+            # A window costs a round trip, unless the sample has all that it needs.
+            gently = limit is not None or (len(self._chosen) <= _FIRST_WINDOW and not self.fetcher.tally)
+            size = min(size * (2 if limit is None else 4), _LATER_WINDOW) if gently else _LATER_WINDOW
 
     def _first_window(self) -> int:
         if self._limit is not None:
             return 1
-        return _FIRST_PROBES if self._files.probing and self._might_probe() else _FIRST_WINDOW
+        if self._files.probing and self._might_probe():
+            return _FIRST_PROBES
+        few = len(self._chosen) <= _FIRST_WINDOW and all(self.found.is_sampled(f) for _, f in self._chosen)
+        return max(2, len(self._chosen) // 8) if few else _FIRST_WINDOW
 
     def _might_probe(self) -> bool:
         """Asked of the first sampled file, so that a read with nothing to probe is planned in one window."""
         for _, file in self._chosen if self._query.pruning.parts else ():
-            if footer := self.found.sample.get(file[:2]):
+            if self.found.is_sampled(file) and (footer := host().run(self.found.sampled_footer(file))):
                 with naming(file.url):
                     return self._files.would_probe(file, footer)
         return False
@@ -143,7 +150,7 @@ class Planner:
     def _note_tail(self, piece: Piece, file: File, footer: Footer | None) -> None:
         if footer is None or not piece.ranges or file.store.is_local:
             return
-        start, in_sample = file.info.size - len(footer.tail), file[:2] in self.found.sample
+        start, in_sample = file.info.size - len(footer.tail), self.found.is_sampled(file)
         if piece.ranges[0][0] >= start and in_sample:
             tail = memoryview(footer.tail)
             parts = [tail[low - start : high - start] for low, high in piece.ranges]
@@ -181,7 +188,7 @@ class Planner:
             return False
         if size <= SMALL_FILE:
             return True
-        if size > MAX_REQUEST_BYTES or file.store.is_local or file[:2] in self.found.sample:
+        if size > MAX_REQUEST_BYTES or file.store.is_local or self.found.is_sampled(file):
             return False
         if self.read.model.goal == "cost":
             return size * (1 if self._query.pruning.parts else 1 - sizing.needed_share) < self._files.worth
@@ -196,7 +203,7 @@ class Planner:
     ) -> tuple[FilePlan, Footer | None]:
         at, file = chosen
         spans = _ALL if self._layout is None else self._layout[at]
-        footer = self.found.sample.get(file[:2])
+        footer = await self.found.sampled_footer(file)
         if spans[0].groups is None and self._takes_whole(file):
             with naming(file.url):
                 size = int(file.info.size * self._sizing.expansion)

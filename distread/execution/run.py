@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from concurrent.futures import CancelledError
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from time import monotonic
+from typing import Any
 
 import pyarrow as pa
 
 from distread import settings
-from distread.errors import LimitError
+from distread.errors import DistreadError, LimitError
 from distread.execution import builds
 from distread.execution.builds import Build, InMemory
+from distread.execution.discovery import Discovery
 from distread.execution.forecast import forecast
 from distread.execution.job import Job, Port, local_port, wants_of
 from distread.execution.planner import Layout, Planner
@@ -29,6 +34,7 @@ from distread.planning.plan import Plan, format_usd
 from distread.planning.query import BuildSide, Columns, Compiler, Filter, Pipeline, Query, Select
 from distread.planning.slices import divide
 from distread.ranges import total
+from distread.runtime.host import host
 from distread.runtime.messages import Read
 
 
@@ -42,7 +48,7 @@ def plan(
     """Reads footers and indexes, and no data."""
     topology = topology or Topology()
     read = read or spec.read(topology)
-    query = spec.compile(read)
+    query = spec.compile(spec.discover(read))
     return _foresee(spec, query, read, topology, limit, layout, _plan_builds(query))
 
 
@@ -59,7 +65,7 @@ def _foresee(
     layout: Layout | None,
     sides: Sequence[Plan] = (),
 ) -> Plan:
-    planner = Planner(spec, query, replace(read, max_usd=None), topology, limit, layout)
+    planner = Planner(spec, spec.discover(), query, replace(read, max_usd=None), topology, limit, layout)
     pieces = [piece for window in planner.windows(may_probe=False) for piece in window]
     return forecast(planner, pieces, sides, spec.dataset.source.describe(), bool(query.pruning.parts))
 
@@ -104,26 +110,49 @@ class Run:
     @property
     def planner(self) -> Planner:
         if self._planner is None:
-            spec, read = self._spec, self._read
-            query = spec.compile(replace(read, max_usd=None))
-            self.record.unmarked = spec.discover().catalog.listing.unmarked
-            if read.max_usd is not None:
-                self._refuse_above(read.max_usd, sum(side.usd for side in _plan_builds(query)))
-            self.builds = [read_build(side, self.record) for side in query.builds]
-            sides = zip(query.pipeline.probes, self.builds, strict=True)
-            hints = [
-                hint
-                for probe, build in sides
-                for hint in builds.key_hints(query.pipeline, probe, build.table)
-            ]
-            query = query._replace(pruning=p.all_of([query.pruning, *hints]))
-            if read.max_usd is not None:  # only now, since the keys may prune most of the probe side
-                spent = ledger.total(self.record.read_ids[1:]).usd if query.builds else 0.0
-                foreseen = _foresee(spec, query, read, self.topology, self._limit, self._layout)
-                self._refuse_above(read.max_usd, spent + foreseen.usd)
-                self._read = replace(read, max_usd=read.max_usd - spent)
-            self._planner = Planner(spec, query, self._read, self.topology, self._limit, self._layout)
+            self._planner = self._make_planner(self._spec.discover(replace(self._read, max_usd=None)))
         return self._planner
+
+    def _make_planner(self, found: Discovery) -> Planner:
+        spec, read = self._spec, self._read
+        query = spec.compile(found)
+        self.record.unmarked = found.catalog.listing.unmarked
+        if read.max_usd is not None:
+            self._refuse_above(read.max_usd, sum(side.usd for side in _plan_builds(query)))
+        self.builds = [read_build(side, self.record) for side in query.builds]
+        sides = zip(query.pipeline.probes, self.builds, strict=True)
+        hints = [
+            hint for probe, build in sides for hint in builds.key_hints(query.pipeline, probe, build.table)
+        ]
+        query = query._replace(pruning=p.all_of([query.pruning, *hints]))
+        if read.max_usd is not None:  # only now, since the keys may prune most of the probe side
+            spent = ledger.total(self.record.read_ids[1:]).usd if query.builds else 0.0
+            foreseen = _foresee(spec, query, read, self.topology, self._limit, self._layout)
+            self._refuse_above(read.max_usd, spent + foreseen.usd)
+            self._read = replace(read, max_usd=read.max_usd - spent)
+        return Planner(spec, found, query, self._read, self.topology, self._limit, self._layout)
+
+    def _head_start(self) -> Iterator[list[Piece]] | None:
+        """Plan and fetch under a guessed schema while the sample's last footers arrive.
+
+        It gives the read's windows if the guess proves right. If not, what was fetched is left in the cache.
+        """
+        spec, read, begun = self._spec, self._read, []
+        thrifty = read.max_usd is not None or read.model.goal == "cost" or not read.settings.cache
+        if thrifty or spec.is_local or not (glimpse := spec.glimpse(read)):
+            return None
+        windows: Iterator[list[Piece]] | None = None
+        with suppress(DistreadError, CancelledError):  # if the error is real, it will come again
+            self._planner, planned = self._make_planner(glimpse), self.windows()
+            while not spec.dataset.is_discovered and (pieces := next(planned, None)):
+                self.assign(pieces, local_port)
+                begun.append(pieces)
+            windows = chain(begun, planned)
+        if spec.discover(read).catalog.schema.equals(glimpse.catalog.schema, check_metadata=True) and windows:
+            return windows
+        self._planner = None
+        host().run(host().service.wind_down(read.id))
+        return None
 
     def _refuse_above(self, max_usd: float, usd: float) -> None:
         if usd > max_usd * (1 + 1e-9):
@@ -170,12 +199,23 @@ class Run:
                 assigning.result()
 
     def batches(self, windows: Iterator[list[Piece]] | None = None) -> Generator[pa.RecordBatch, None, None]:
-        """Run it in this process."""
+        """Run it in this process. Fetching may begin at the call."""
+        batches = self._batches(windows)
+        next(batches)
+        return batches
+
+    def _batches(self, windows: Iterator[list[Piece]] | None) -> Generator[Any, None, None]:
+        eager = self._limit is None
         try:
-            self.planner  # noqa: B018  (on the caller's thread, where Ctrl-C can reach it)
-            yield from stream(self, windows or self.windows(), eager=self._limit is None)
+            windows = windows or (self._head_start() if eager else None)
+            self._spec.discover(replace(self._read, max_usd=None))
+            yield None  # from here on, dropping it cleans up
+            self.planner  # noqa: B018  (on the caller's thread)
+            yield from stream(self, windows or self.windows(), eager)
         finally:
             self.record.end()
+            if not sys.is_finalizing():
+                local_port("withdraw", self._read.id)
 
     def preload(self, ports: Sequence[Port], pieces: Sequence[Piece]) -> None:
         """Give each service an equal share, and wait until all of it has passed into their pools."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from distread import settings
-from distread.execution.dataset import Dataset, Discovery
+from distread.execution.dataset import Dataset
+from distread.execution.discovery import Discovery
 from distread.parquet.batch import Batch
 from distread.planning import predicate as p
 from distread.planning.evaluation import evaluate
@@ -78,14 +79,18 @@ class Spec:
         self._start_builds()
         return self.dataset.discover(read or self.read())
 
+    def glimpse(self, read: Read) -> Discovery | None:
+        self._start_builds()
+        return self.dataset.glimpse(read)
+
     def _start_builds(self) -> None:
         for join in self.joins:
             if isinstance(join.build, Spec):
                 join.build.dataset.start_discovery(join.build.read())
                 join.build._start_builds()
 
-    def compile(self, read: Read | None = None) -> Query:
-        source, catalog = self.dataset.source, self.discover(read).catalog
+    def compile(self, found: Discovery | None = None) -> Query:
+        source, catalog = self.dataset.source, (found or self.discover()).catalog
         builds = [build_columns(join) for join in self.joins]
         query = compile_query(source, catalog, self.steps, builds, source.describe())
         for leaf in p.leaves(query.pipeline.predicate):

@@ -13,7 +13,7 @@ from distread.parquet.schema import Path
 class Sizing(NamedTuple):
     needed_share: float  # of a file's bytes
     expansion: float  # decoded bytes of the needed columns, per byte of file
-    footer: int  # a tail that would hold any of the sampled footers
+    footer: int  # a tail that is likely to hold a file's footer
 
 
 def measure_sample(sample: Mapping[Any, Footer], paths: tuple[Path, ...]) -> Sizing:
@@ -27,5 +27,4 @@ def measure_sample(sample: Mapping[Any, Footer], paths: tuple[Path, ...]) -> Siz
                 start, end = largest.chunk_range(group.columns[leaf])
                 needed += end - start
                 decoded += decoded_size(largest.schema.leaves[leaf], group.columns[leaf].meta)[0]
-    longest = max(footer.length for footer in sample.values())
-    return Sizing(needed / info.size, decoded / info.size, min(longest * 5 // 4, 8 << 20))
+    return Sizing(needed / info.size, decoded / info.size, min(largest.length * 3 // 2, 8 << 20))

@@ -113,6 +113,14 @@ class Service:
             self._drop(session, numbers)
             self._read_ahead()
 
+    async def wind_down(self, read_id: str) -> None:
+        """As `withdraw`, but what has been started is finished first, and stays in the cache."""
+        if session := self._sessions.get(read_id):
+            session.queued.clear()
+            for entry in list(session.ahead.values()):
+                await entry.done.wait()
+            self._drop(session, None)
+
     async def clear(self) -> None:
         """Empty the cache."""
         self._pool.shrink(0)

@@ -168,7 +168,7 @@ class DistreadDatasource(Datasource):
         ):
             # Ray splits blocks to reach the number asked for, if it knows that there are too few tasks.
             topology = cluster.topology([], _block_bytes(DataContext.get_current()), count)
-            planner = Planner(spec, spec.compile(), spec.read(topology), topology)
+            planner = Planner(spec, spec.discover(), spec.compile(), spec.read(topology), topology)
             count = max(1, min(count, sum(map(len, planner.windows(may_probe=False)))))
         paths = [file.path for file in files]
         first = ReadTask(
