@@ -72,17 +72,16 @@ class Job:
     def read_load(
         self, load: Sequence[Piece], buffers: deque[pa.Buffer], reader: PieceReader, counts: Counts
     ) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        def bytes_of(piece: Piece) -> pa.Buffer | None:
+            if not piece.ranges:
+                return None
+            return read_local(piece.file, piece.ranges) if piece.file.store.is_local else buffers.popleft()
+
         started = perf_counter()
-        for piece in load:
-            data = None
-            if piece.ranges:
-                data = (
-                    read_local(piece.file, piece.ranges) if piece.file.store.is_local else buffers.popleft()
-                )
-            for batch in reader.read(piece, data):
-                counts["decode_s"] += perf_counter() - started
-                yield piece, batch
-                started = perf_counter()
+        for result in reader.read((piece, bytes_of(piece)) for piece in load):
+            counts["decode_s"] += perf_counter() - started
+            yield result
+            started = perf_counter()
         counts["decode_s"] += perf_counter() - started
         while reader.skipped:
             counts[SKIPPED + reader.skipped.pop()] = 1

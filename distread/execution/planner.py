@@ -235,7 +235,7 @@ class Planner:
         async def matches(piece: Piece) -> list[Any]:
             data = await self.fetcher.fetch(piece.file, piece.ranges, "data")
             return await asyncio.to_thread(
-                lambda: [batch[0].to_numpy() for batch in reader.read(piece, data)]
+                lambda: [batch[0].to_numpy() for _, batch in reader.read([(piece, data)])]
             )
 
         found = [rows for piece in probe.pieces for rows in await matches(piece)]

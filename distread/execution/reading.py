@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distread.errors import BadFileError, SchemaError, naming
+from distread.errors import BadFileError, DistreadError, SchemaError, naming
 from distread.join.table import BuildTable
 from distread.parquet.arrow_types import plain
-from distread.parquet.batch import Batch
+from distread.parquet.batch import Batch, cut
 from distread.parquet.decoding import decode
 from distread.parquet.footer import Footer
 from distread.parquet.splicing import decode_parts
+from distread.parquet.stacking import stack, stacking_key
 from distread.planning.drift import conform
 from distread.planning.evaluation import column_at, evaluate
-from distread.planning.files import check_columns
+from distread.planning.files import SMALL_FILE, check_columns
 from distread.planning.partitions import disagreement, typed_value
 from distread.planning.pieces import Piece
 from distread.planning.predicate import And
@@ -26,6 +31,12 @@ from distread.planning.query import Pipeline, Probe
 from distread.planning.source import FILE_PATH, ROW_NUMBER
 
 _SHORT_RUN = 4096
+
+
+class _Opened(NamedTuple):
+    piece: Piece
+    data: Any
+    footer: Footer | None  # of a file that was fetched whole
 
 
 class PieceReader:
@@ -36,9 +47,67 @@ class PieceReader:
         }
         self.skipped: list[str] = []
 
-    def read(self, piece: Piece, data: pa.Buffer | None) -> Iterator[pa.RecordBatch]:
+    def read(self, pieces: Iterable[tuple[Piece, Any]]) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        """Each piece comes with its bytes. A batch may run on into later pieces of the same place."""
+        opened = (one for piece, data in pieces if (one := self._open(piece, data)))
+        for _, run in groupby(opened, self._stacking_key):
+            first, *others = run
+            yield from self._read_stack([first, *others]) if others else self._read_one(first)
+
+    def _open(self, piece: Piece, data: Any) -> _Opened | None:
+        if piece.parts is not None:
+            return _Opened(piece, data, None)
         with naming(piece.file.url):
-            yield from self.finish(self._stored(piece, data), piece.filtering)
+            try:
+                footer = Footer(data, piece.file.info.size, self._pipeline.int96_unit)
+            except BadFileError:
+                if not self._pipeline.skip_bad_files:
+                    raise
+                self.skipped.append(piece.file.url)
+                return None
+            check_columns(self._pipeline, footer)
+        return _Opened(piece, data, footer)
+
+    def _stacking_key(self, one: _Opened) -> object:
+        if one.footer is None or one.footer.file_size > SMALL_FILE:
+            return object()
+        return one.piece.filtering, stacking_key(one.footer, self._pipeline.paths_for(one.piece.filtering))
+
+    def _read_one(self, one: _Opened) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        piece, data, footer = one
+        with naming(piece.file.url):
+            if footer:
+                projection = footer.schema.project(self._pipeline.paths_for(piece.filtering))
+                decoded = decode(data, footer, projection, None, self._threads)
+            else:
+                assert piece.parts is not None and piece.rows is not None
+                size, unit = piece.size if piece.size_is_sure else None, self._pipeline.int96_unit
+                decoded = decode_parts(data, piece.parts, piece.rows, size, unit, self._threads)
+            yield from self._finish_piece(piece, decoded)
+
+    def _read_stack(self, files: list[_Opened]) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        pipeline, footers = self._pipeline, [one.footer for one in files if one.footer]
+        apart = FILE_PATH in pipeline.fields or ROW_NUMBER in pipeline.fields
+        runs = [
+            list(run)
+            for _, run in groupby(
+                files, lambda one: (one.piece.place, one.piece.file.texts, apart and id(one))
+            )
+        ]
+        lengths = [sum([one.footer.num_rows for one in run if one.footer]) for run in runs]
+        try:
+            data, part = stack(footers, pipeline.paths_for(files[0].piece.filtering))
+            decoded = decode_parts(data, [part], (), None, pipeline.int96_unit, self._threads)
+            for at, batches in groupby(cut(decoded, lengths), itemgetter(0)):
+                yield from self._finish_piece(runs[at][0].piece, map(itemgetter(1), batches))
+        except DistreadError:
+            for one in files:  # to name the file that is at fault
+                deque(self._read_one(one), 0)
+            with naming(f"{files[0].piece.file.url}, or a file after it"):
+                raise
+
+    def _finish_piece(self, piece: Piece, decoded: Iterable[Batch]) -> Iterator[tuple[Piece, pa.RecordBatch]]:
+        return ((piece, batch) for batch in self.finish(self._stored(piece, decoded), piece.filtering))
 
     def finish(self, batches: Iterable[Batch], filtering: bool = True) -> Iterator[pa.RecordBatch]:
         """Everything after decoding, for batches that already have the pipeline's fields."""
@@ -63,27 +132,9 @@ class PieceReader:
                     .replace_schema_metadata(pipeline.schema.metadata)
                 )
 
-    def _decoded(self, piece: Piece, data: pa.Buffer | None) -> Iterable[Batch]:
-        pipeline = self._pipeline
-        if piece.parts is not None:
-            assert piece.rows is not None
-            size = piece.size if piece.size_is_sure else None
-            return decode_parts(data, piece.parts, piece.rows, size, pipeline.int96_unit, self._threads)
-        try:
-            footer = Footer(data, piece.file.info.size, pipeline.int96_unit)
-        except BadFileError:
-            if not pipeline.skip_bad_files:
-                raise
-            self.skipped.append(piece.file.url)
-            return ()
-        check_columns(pipeline, footer)
-        return decode(
-            data, footer, footer.schema.project(pipeline.paths_for(piece.filtering)), None, self._threads
-        )
-
-    def _stored(self, piece: Piece, data: pa.Buffer | None) -> Iterator[Batch]:
+    def _stored(self, piece: Piece, decoded: Iterable[Batch]) -> Iterator[Batch]:
         pipeline, texts, done = self._pipeline, piece.file.texts, 0
-        for rows, stored in self._decoded(piece, data):
+        for rows, stored in decoded:
             columns = {}
             for name, field in pipeline.fields.items():
                 if not piece.filtering and name in pipeline.filter_only:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -27,6 +29,15 @@ class Batch(NamedTuple):
 
     def slice(self, start: int, end: int) -> Batch:
         return Batch(end - start, {name: array[start:end] for name, array in self.columns.items()})
+
+
+def cut(batches: Iterable[Batch], lengths: Sequence[int]) -> Iterator[tuple[int, Batch]]:
+    """The same rows, cut where each run of rows ends, and each with the number of its run."""
+    ends, done = list(accumulate(lengths)), 0
+    for batch in batches:
+        first, last = done, done + batch.rows
+        while done < last and (at := bisect_right(ends, done)) < len(ends):
+            yield at, batch.slice(done - first, (done := min(last, ends[at])) - first)
 
 
 def side_by_side(streams: Sequence[Iterator[Batch]]) -> Iterator[Batch]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,6 +19,7 @@ from distread.parquet.schema import FileSchema, Projection
 
 BATCH_BYTES = 48 << 20
 _MAX_BATCH_ROWS = 1 << 20
+_LEAST_FIRST_ROWS = 256
 _WORTH_CODES = 20_000  # rows in a row group
 _NANOSECOND_RANGE_MS = 2**63 // 10**6
 Columns = dict[str, list[int]]  # leaves, by top-level column
@@ -56,9 +58,9 @@ def decode(
         if coded := _coded_text(schema, columns, groups, rows):
             reader = open_data(data, metadata, schema.int96_unit, list(coded.values()))
         if columns:
-            # With no sure size, start with as many rows as couldn't hurt even if each held the whole input.
-            uncompressed = max(len(data), sum([group.total_byte_size for group in groups]))
-            first = _rows_per_batch(size, rows) if size else max(256, (1 << 30) // uncompressed)
+            # With no sure size, start with as many rows as couldn't hurt even if each held a whole row group.
+            largest = max([1 + len(data) // max(1, len(groups)), *(g.total_byte_size for g in groups)])
+            first = _rows_per_batch(size, rows) if size else max(_LEAST_FIRST_ROWS, (1 << 30) // largest)
             first = min(first, needed or first, _MAX_BATCH_ROWS)
             streams.append(_by_pyarrow(reader, schema, columns, coded, threads, first, 0 if size else rows))
         done = 0
@@ -91,10 +93,7 @@ def _by_pyarrow(
         ):
             batch = Batch.of(decoded)
             for name in coded:
-                codes = batch.columns[name]
-                batch.columns[name] = take(
-                    cast(codes.dictionary, schema.arrow.field(name).type), codes.indices
-                )
+                batch.columns[name] = _expand(batch.columns[name], schema.arrow.field(name).type)
             yield batch
             if (unsized_rows := unsized_rows - batch.rows) > 0:
                 batch_rows = _rows_per_batch(batch.size, batch.rows)
@@ -111,6 +110,23 @@ def _coded_text(schema: FileSchema, columns: Columns, groups: Sequence[Any], row
         if schema.arrow.field(name).type in (pa.string(), pa.large_string())
         and sum([group.column(leaves[0]).total_uncompressed_size for group in groups]) < rows
     }
+
+
+def _expand(codes: pa.DictionaryArray, type_: pa.DataType) -> pa.Array:
+    words, indices = codes.dictionary, codes.indices
+    widths = pc.min_max(pc.binary_length(words)).as_py()
+    if (
+        not (width := widths["min"])
+        or width != widths["max"]
+        or width * len(codes) >= 2**31
+        or codes.null_count
+    ):
+        return take(cast(words, type_), indices)
+    # Flags and codes of one length are taken as fixed-size values, several times faster.
+    values = take(words.cast(pa.binary(width)), indices).buffers()[1]
+    kind = np.int32 if type_ == pa.string() else np.int64
+    offsets = pa.py_buffer(np.arange(0, width * len(codes) + 1, width, kind))
+    return pa.Array.from_buffers(type_, len(codes), [None, offsets, values])
 
 
 def without_columns(rows: int) -> Iterator[Batch]:

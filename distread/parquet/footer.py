@@ -122,7 +122,11 @@ class Placed(NamedTuple):
 def write_body(row_groups: Sequence[tuple[int, Sequence[Placed]]]) -> bytes:
     """The rest of a footer, for `thrift.join_footer`: each row group's row count and chunks."""
     groups = [
-        thrift.NewRowGroup(num_rows=rows, byte_size=0, columns=[_new_chunk(*chunk) for chunk in chunks])
+        thrift.NewRowGroup(
+            num_rows=rows,
+            byte_size=sum([chunk.meta.uncompressed_size for chunk in chunks]),
+            columns=[_new_chunk(*chunk) for chunk in chunks],
+        )
         for rows, chunks in row_groups
     ]
     return thrift.NewBody.write(

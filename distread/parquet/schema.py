@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from distread.errors import BadFileError, LimitError, SchemaError
 from distread.parquet import thrift
+from distread.parquet.arrow_types import nested_types
 from distread.parquet.reader import arrow_schema
 
 MAX_DEPTH = 100
@@ -96,6 +97,10 @@ class FileSchema:
         """parquet-mr before 1.2.9 left the dictionary page's header out of a chunk's size."""
         found = re.match(r"parquet-mr(?: version (\d+)\.(\d+)\.(\d+)|$)", self.created_by)
         return 100 if found and tuple(int(part or 0) for part in found.groups()) < (1, 2, 9) else 0
+
+    @cached_property
+    def has_dictionaries(self) -> bool:
+        return any(map(pa.types.is_dictionary, nested_types(pa.struct(self.arrow))))
 
     @cached_property
     def everything(self) -> Projection:

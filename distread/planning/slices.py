@@ -30,9 +30,11 @@ def piece_size(decoded: float, slots: int, largest: int) -> int:
     return int(min(largest, max(_LEAST_WORK * 2, decoded / slots / 4)))
 
 
-def slice_count(all_work: float, decoded: float, slots: int, block_bytes: int = BLOCK_BYTES) -> int:
-    """Two for each slot, so that none idles while the last finish; more if blocks would be too large."""
-    count = max(min(2 * slots, all_work // _LEAST_WORK), -(-decoded // block_bytes), 1)
+def slice_count(
+    all_work: float, decoded: float, slots: int, block_bytes: int = BLOCK_BYTES, rounds: int = 2
+) -> int:
+    """`rounds` for each slot, so that none idles while the last finish; more if blocks would be too large."""
+    count = max(min(rounds * slots, all_work // _LEAST_WORK), -(-decoded // block_bytes), 1)
     return int(-(-count // slots) * slots if count > slots else count)
 
 
@@ -51,12 +53,16 @@ def divide(items: Sequence[T], weights: Sequence[float], count: int) -> list[lis
 
 
 def make_slices(
-    pieces: Sequence[Piece], slots: int, block_bytes: int = BLOCK_BYTES, count: int | None = None
+    pieces: Sequence[Piece],
+    slots: int,
+    block_bytes: int = BLOCK_BYTES,
+    count: int | None = None,
+    rounds: int = 2,
 ) -> list[list[Piece]]:
     weights = [work(piece) for piece in pieces]
     if count:
         return divide(pieces, weights, count)
-    count = slice_count(sum(weights), sum(piece.size for piece in pieces), slots, block_bytes)
+    count = slice_count(sum(weights), sum(piece.size for piece in pieces), slots, block_bytes, rounds)
     slices = []
     for run in divide(pieces, weights, count):
         sizes = [_metadata(piece) for piece in run]

@@ -30,7 +30,7 @@ from distread_ray import cluster, private
 from distread_ray.launch import Launch, Work
 
 ROW_HASH = "row_hash"
-_TASK_BLOCKS = 4  # a task yields several, since its CPU idles while Ray hands it the next task
+_TASK_BLOCKS = 8  # tasks are few and long, since a CPU idles for up to 0.1 s between two
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class DistreadDatasource(Datasource):
 
     def expected_tasks(self) -> int:
         size, slots = self._estimate()[2], int(ray.cluster_resources().get("CPU", 1)) or 1
-        return self._num_blocks or slice_count(size, size, slots, _block_bytes(DataContext.get_current()))
+        return self._num_blocks or slice_count(size, size, slots, _block_bytes(DataContext.get_current()), 1)
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: DataContext | None = None
@@ -139,14 +139,11 @@ class DistreadDatasource(Datasource):
         )
         self._origin.last_run = self.scan.last_run
         private.when_execution_ends(launch.close)
-        slices = make_slices(
-            launch.pieces, launch.topology.slots, _TASK_BLOCKS * block_bytes, self._num_blocks
-        ) or [[]]
-        if not self._num_blocks and sum(piece.size for piece in slices[0][1:]) > block_bytes:
-            slices[:1] = (
-                slices[0][:1],
-                slices[0][1:],
-            )  # so that `take` and the first batch needn't wait for a full block
+        pieces, slots = launch.pieces, launch.topology.slots
+        # A task of its own for the first piece, so that the first batch needn't wait for a full block.
+        lead = int(not self._num_blocks and sum(piece.size for piece in pieces[1:]) > slots * block_bytes)
+        slices = make_slices(pieces[lead:], slots, _TASK_BLOCKS * block_bytes, self._num_blocks, rounds=1)
+        slices = [pieces[:1], *slices] if lead else slices or [[]]
         return [
             ReadTask(
                 _SliceReader(launch.work, pieces, self.finishing),
@@ -184,6 +181,9 @@ class DistreadDatasource(Datasource):
         ]
         random.Random(seed).shuffle(runs)
         return [piece for run in runs for piece in run]
+
+
+private.push_limits_into(DistreadDatasource)
 
 
 def _block_bytes(context: DataContext) -> int:

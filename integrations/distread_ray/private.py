@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic, sleep
 from typing import Any
 
@@ -16,8 +17,11 @@ try:
     from ray.data._internal.arrow_block import _BATCH_SIZE_PRESERVING_STUB_COL_NAME
     from ray.data._internal.datasource_v2.common.synthesized_columns import _compute_row_hashes
     from ray.data._internal.execution.execution_callback import ExecutionCallback
-    from ray.data._internal.logical.interfaces import LogicalPlan
-    from ray.data._internal.logical.optimizers import LogicalOptimizer
+    from ray.data._internal.execution.operators.limit_operator import LimitOperator
+    from ray.data._internal.logical.interfaces import LogicalPlan, Rule
+    from ray.data._internal.logical.operators import Limit, Read
+    from ray.data._internal.logical.optimizers import LogicalOptimizer, get_logical_ruleset
+    from ray.data._internal.logical.rules.limit_pushdown import LimitPushdownRule
     from ray.data.read_api import _resolve_parquet_args
 except ImportError as error:
     raise UnsupportedError(
@@ -55,6 +59,30 @@ def sole_datasource(dataset: Any) -> Any:
     return getattr(operator, "datasource", None)
 
 
+def push_limits_into(datasource: type) -> None:
+    """Ray tells a read of a limit only if some other step lies between the two, so not for a plain `take`."""
+
+    def push(node: Any) -> Any:
+        read = node.input_dependencies[0] if isinstance(node, Limit) else None
+        if (
+            isinstance(read, Read)
+            and isinstance(read.datasource, datasource)
+            and read.per_block_limit is None
+        ):
+            return Limit(node.limit, input_dependencies=[replace(read, per_block_limit=node.limit)])
+        return node
+
+    class PushLimit(Rule):
+        @classmethod
+        def dependencies(cls) -> list[type]:
+            return [LimitPushdownRule]
+
+        def apply(self, plan: Any) -> Any:
+            return LogicalPlan(plan.dag._apply_transform(push), plan.context)
+
+    get_logical_ruleset().add(PushLimit)
+
+
 def when_execution_ends(close: Callable[[], None]) -> None:
     """Call from `get_read_tasks`, which the executor runs on its caller's thread just before it starts."""
     _starting.closers = [*getattr(_starting, "closers", [])[-100:], close]
@@ -74,16 +102,18 @@ def _knows_its_share(executor: Any) -> bool:
 class _Watcher(ExecutionCallback):
     def __init__(self) -> None:
         self._closers: list[Callable[[], None]] = []
-        self._has_share = False
+        self._settled = False
 
     def before_execution_starts(self, executor: Any) -> None:
         self._closers, _starting.closers = getattr(_starting, "closers", []), []
+        # Under a limit one task may well be enough, and Ray kills the workers of those that it cancels.
+        self._settled = any(isinstance(operator, LimitOperator) for operator in executor._topology)
         deadline = monotonic() + _SHARE_PATIENCE_S
-        while not _knows_its_share(executor) and monotonic() < deadline:
+        while not (self._settled or _knows_its_share(executor)) and monotonic() < deadline:
             sleep(0.001)
 
     def on_execution_step(self, executor: Any) -> None:
-        self._has_share = self._has_share or _knows_its_share(executor)
+        self._settled = self._settled or _knows_its_share(executor)
 
     def after_execution_succeeds(self, executor: Any) -> None:
         while self._closers:

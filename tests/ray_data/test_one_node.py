@@ -108,12 +108,37 @@ def test_take_stops_fetching_and_frees_what_was_read_ahead(bucket, s3):
     size = 200 * bucket.path("events/part-00000.parquet").stat().st_size
     distread.configure(memory="256MiB")
 
-    assert len(distread_ray.read_parquet(bucket.url("events")).take(3)) == 3
+    dataset = distread_ray.read_parquet(bucket.url("events"))
+    assert len(dataset.map_batches(lambda block: block, batch_size=None).take(3)) == 3
 
     eventually(
         lambda: [(u["pinned_bytes"], u["in_flight"]) for u in cluster.tell_running("usage")] == [(0, 0)]
     )
     assert fetched(s3) < size / 2
+
+
+def test_take_fetches_little_and_leaves_the_dataset_whole(bucket, s3):
+    url, table = bucket.write_events(files=8, rows=200_000)
+    size = sum(path.stat().st_size for path in bucket.folder.rglob("*.parquet"))
+    dataset = distread_ray.read_parquet(url)
+
+    assert [row["id"] for row in dataset.take(3)] == [0, 1, 2]
+
+    assert fetched(s3) < size / 4
+    assert collect(dataset.limit(200_005))["id"].to_pylist() == list(range(200_005))
+    assert [row["id"] for row in dataset.filter(expr=col("id") >= 399_999).take(2)] == [399_999, 400_000]
+    assert dataset.limit(7).filter(expr=col("id") > 4).count() == 2
+    assert len(collect(dataset)) == len(table)
+
+
+def test_the_executor_knows_its_share_before_its_first_task(bucket, monkeypatch):
+    url, _ = bucket.write_events()
+    collect(distread_ray.read_parquet(url))  # Ray starts the actor that it asks
+    answers, ask = [], private._knows_its_share
+    monkeypatch.setattr(private, "_SHARE_PATIENCE_S", 30)
+    monkeypatch.setattr(private, "_knows_its_share", lambda e: answers.append(ask(e)) or answers[-1])
+    collect(distread_ray.read_parquet(url))
+    assert not answers[0] and answers[-1]
 
 
 def test_several_epochs_of_iter_batches_and_streaming_split(bucket, s3):
@@ -170,11 +195,12 @@ def test_a_lost_build_table_is_made_again(bucket, s3, monkeypatch):
     url, table = bucket.write_events()
     bucket.write("users/0.parquet", {"user": range(1000)})
     probe = distread_ray.read_parquet(url).map_batches(lambda block: block, batch_format="pyarrow")
-    owner = Owner.remote()
+    owner, put = Owner.remote(), []
     with monkeypatch.context() as patch:
-        patch.setattr(ray, "put", lambda value: ray.get(owner.put.remote(value))[0])
+        patch.setattr(ray, "put", lambda value: put.extend(ray.get(owner.put.remote(value))) or put[-1])
         joined = distread_ray.broadcast_join(probe, bucket.url("users"), "user")
     ray.kill(owner)
+    eventually(lambda: put[0].future().exception())
     s3.reset(**INSTANT)
 
     assert len(collect(joined)) == len(table)

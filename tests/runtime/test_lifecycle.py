@@ -98,16 +98,16 @@ def test_after_a_fork_a_read_works_or_names_the_remedy(bucket):
         distread.scan(local).to_table()
         in_child(distread.scan(remote).to_table)
         begun = distread.scan(remote).to_batches()
-        begun.read_next_batch()
+        first = begun.read_next_batch()
         in_child(distread.scan(remote).to_table)
         in_child(begun.read_all)
         in_child(distread.scan(local).to_table)
-        print(len(begun.read_all()))
+        print(len(first) + len(begun.read_all()))
     """
     assert output(python(script, url, bucket.path("a"))).split() == [
         "2000",
         "remedy",
         "remedy",
         "2000",
-        "1990",
+        "2000",
     ]
