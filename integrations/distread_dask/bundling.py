@@ -1,8 +1,10 @@
-"""Running the work of many small partitions in one task.
+"""Running a read and the steps after it in one task, for several partitions at once.
 
-Dask spends milliseconds on each task, which is more than a small file takes to read. Where a read's
-partitions go only through partition-wise steps into a reduction or fewer partitions, one task does
-those steps for a whole slice. Each step still sees each partition alone, so results are unchanged.
+Dask spends milliseconds on each task, which is more than a small file takes to read. And a worker is
+sent only one task more than it can run, so each small step after a read keeps the next read from
+fetching ahead. Where a read's partitions go only through partition-wise steps into a reduction or
+fewer partitions, one task does those steps for a bundle of partitions. Each step still sees each
+partition alone, so results are unchanged.
 
 An expression can replace only its parent. So `Rising` climbs from the read to each gathering step, a
 level in each of the optimizer's passes, and there puts the bundles in place of all that is below.
@@ -15,11 +17,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from graphlib import TopologicalSorter
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, ClassVar, NamedTuple
 
 from distread_dask.private import (
     Expr,
+    List,
     RepartitionToFewer,
     Task,
     TaskRef,
@@ -51,12 +54,13 @@ class Region:
     @cached_property
     def targets(self) -> list[list[int]]:
         """For each gatherer, the partition of its `Output` that each of the read's goes to."""
-        edges = [
-            node._partitions_boundaries if isinstance(node, RepartitionToFewer) else None
-            for node in self.gatherers
-        ]
-        slice_of = self.read.planned.slice_of
-        return [[bisect(own, at) - 1 for at in range(len(slice_of))] if own else slice_of for own in edges]
+        return [_targets(gatherer, self.read.bundle_of) for gatherer in self.gatherers]
+
+    @cached_property
+    def members(self) -> list[list[int]]:
+        """The partitions of each bundle."""
+        bundle_of = self.read.bundle_of
+        return [list(run) for _, run in groupby(range(len(bundle_of)), bundle_of.__getitem__)]
 
     def __dask_tokenize__(self) -> list[str]:
         return [gatherer._name for gatherer in self.gatherers]
@@ -97,27 +101,39 @@ def _in_order(steps: list[Any]) -> list[Any]:
     return [by_name[name] for name in TopologicalSorter(needs).static_order() if name in by_name]
 
 
+def _targets(gatherer: Any, bundle_of: list[int]) -> list[int]:
+    if isinstance(gatherer, RepartitionToFewer):
+        return [bisect(gatherer._partitions_boundaries, at) - 1 for at in range(len(bundle_of))]
+    return [bundle // (gatherer.split_every or len(bundle_of)) for bundle in bundle_of]
+
+
 def _combine_of(gatherer: Any) -> Combine:
     """How neighbouring partitions are merged on their way to it."""
     if isinstance(gatherer, RepartitionToFewer):
         return concat  # type: ignore[no-any-return]
     if 0 < gatherer.split_every < gatherer.frame.npartitions:
         return partial(gatherer.combine, **gatherer.combine_kwargs or {})
-    return list  # it has no combining stage
+    return _Apart.join
+
+
+class _Apart(list[Any]):
+    """Partial results of a reduction that has no combining stage."""
+
+    @classmethod
+    def join(cls, parts: list[Any]) -> _Apart:
+        return cls(item for part in parts for item in (part if isinstance(part, cls) else [part]))
+
+
+def _aggregate_apart(aggregate: Any, parts: list[Any], **options: Any) -> Any:
+    return aggregate(list(_Apart.join(parts)), **options)
 
 
 def _gather(bundles: Bundles, at: int) -> Any:
     gatherer, output = bundles.region.gatherers[at], Output(bundles, at)
     if isinstance(gatherer, RepartitionToFewer):
         return output
-    changes: dict[str, Any] = {"frame": output}
-    if _combine_of(gatherer) is list:
-        changes |= {"aggregate": partial(_aggregate_lists, gatherer.aggregate), "split_every": False}
-    return gatherer.substitute_parameters(changes)
-
-
-def _aggregate_lists(aggregate: Any, lists: list[list[Any]], **options: Any) -> Any:
-    return aggregate([item for items in lists for item in items], **options)
+    aggregate = partial(_aggregate_apart, gatherer.aggregate)
+    return gatherer.substitute_parameters({"frame": output, "aggregate": aggregate})
 
 
 class Rising(Expr):
@@ -155,7 +171,7 @@ def _uncovered(node: Any) -> Any:
 
 
 class Bundles(Expr):
-    """For each slice, its share of each partition of each `Output`."""
+    """For each bundle, its share of each partition of each `Output`."""
 
     _parameters: ClassVar = ["region"]  # then what it shares, which later passes may rename
     _meta = None
@@ -165,7 +181,7 @@ class Bundles(Expr):
         return f"read_parquet-bundle-{self.deterministic_token}"
 
     def _divisions(self) -> tuple[None, ...]:
-        return (None,) * (len(self.region.read.members) + 1)
+        return (None,) * (len(self.region.members) + 1)
 
     def _task(self, name: Any, index: int) -> Any:
         region, read = self.region, self.region.read
@@ -175,7 +191,7 @@ class Bundles(Expr):
                 [step._task((step._name, at), at) for step in region.steps],
                 [targets[at] for targets in region.targets],
             )
-            for at in read.members[index]
+            for at in region.members[index]
         ]
         program = _Program(
             read._name,
@@ -184,8 +200,8 @@ class Bundles(Expr):
             [(gatherer.frame._name, _combine_of(gatherer)) for gatherer in region.gatherers],
         )
         shared = [TaskRef((need._name, 0)) for need in self.dependencies()]
-        frames = read.frames_task(index, shared[: len(read.builds)])
-        return Task(name, program, frames, *shared, _data_producer=True)
+        frames = read.frames_tasks(region.members[index], shared[: len(read.builds)])
+        return Task(name, program, List(*frames), *shared, _data_producer=True)
 
 
 class _Member(NamedTuple):
@@ -201,9 +217,9 @@ class _Program:
     shared: list[Any]  # keys
     outputs: list[tuple[str, Combine]]  # by gatherer
 
-    def __call__(self, frames: Iterator[Any], *shared: Any) -> Shares:
+    def __call__(self, slices: list[Iterator[Any]], *shared: Any) -> Shares:
         results: dict[tuple[int, int], list[Any]] = {}
-        for (partition, tasks, targets), frame in zip(self.members, frames, strict=True):
+        for (partition, tasks, targets), frame in zip(self.members, chain(*slices), strict=True):
             values = {(self.read, partition): frame, **dict(zip(self.shared, shared, strict=True))}
             for task in tasks:
                 values[task.key] = task(values)
@@ -223,9 +239,9 @@ class Output(Expr):
 
     @cached_property
     def _sources(self) -> list[list[int]]:
-        """The slices that each partition comes from."""
+        """The bundles that each partition comes from."""
         region = self.bundles.region
-        pairs = sorted(set(zip(region.targets[self.at], region.read.planned.slice_of, strict=True)))
+        pairs = sorted(set(zip(region.targets[self.at], region.read.bundle_of, strict=True)))
         return [[source for _, source in run] for _, run in groupby(pairs, lambda pair: pair[0])]
 
     def _divisions(self) -> Any:
@@ -235,9 +251,10 @@ class Output(Expr):
 
     def _task(self, name: Any, index: int) -> Any:
         sources = [TaskRef((self.bundles._name, source)) for source in self._sources[index]]
-        return Task(name, _join_shares, self.at, index, *sources)
+        combine = _combine_of(self.bundles.region.gatherers[self.at])
+        return Task(name, _join_shares, combine, self.at, index, *sources)
 
 
-def _join_shares(at: int, partition: int, *sources: Shares) -> Any:
+def _join_shares(combine: Combine, at: int, partition: int, *sources: Shares) -> Any:
     parts = [shares[at, partition] for shares in sources]
-    return concat(parts) if len(parts) > 1 else parts[0]
+    return combine(parts) if len(parts) > 1 else parts[0]

@@ -10,7 +10,7 @@ import dask
 from distread.errors import UnsupportedError
 
 try:
-    from dask._task_spec import DataNode, Task, TaskRef
+    from dask._task_spec import DataNode, List, Task, TaskRef
     from dask.dataframe.backends import PandasBackendEntrypoint as PandasFrameBackend
     from dask.dataframe.backends import dataframe_creation_dispatch as frame_dispatch
     from dask.dataframe.core import _concat as concat
@@ -43,6 +43,7 @@ __all__ = [
     "DataNode",
     "Expr",
     "Len",
+    "List",
     "PandasExpressionBackend",
     "PandasFrameBackend",
     "PartitionObj",

@@ -47,10 +47,10 @@ class Planned:
     slice_of: list[int]  # by partition of the lowered expression
     places: list[tuple[int, tuple[int, int]]]  # likewise: its place in the pieces, and its default labels
     divisions: tuple[Any, ...]
-    may_bundle: bool  # there are slices enough to keep every thread busy
+    bundle_of: list[int] | None  # by slice; None where there must be no bundles
 
     def __dask_tokenize__(self) -> tuple[str, int, bool]:
-        return self.converter.name, len(self.slices), self.may_bundle
+        return self.converter.name, len(self.slices), self.bundle_of is None
 
 
 def read_slice(own: Slice, *builds: pa.Table) -> dict[int | None, pa.Table]:
@@ -76,7 +76,7 @@ def read_partitions(
     own: Slice, converter: Converter, places: Sequence[tuple[int, tuple[int, int]]], *builds: pa.Table
 ) -> Iterator[Any]:
     tables, (conversion, meta) = read_slice(own, *builds), converter.recipe.value
-    return conversion.convert_each(
+    yield from conversion.convert_each(
         [tables.get(at, tables[None]) for at, _ in places], meta, [p[1] for p in places]
     )
 
@@ -130,27 +130,29 @@ class ReadPartitions(PartitionsFiltered, BlockwiseIO):
 
     def _simplify_up(self, parent: Any, dependents: Any) -> Any:
         simpler = super()._simplify_up(parent, dependents)
-        if simpler is None and self.planned.may_bundle and not self._filtered:
+        if simpler is None and self.planned.bundle_of and not self._filtered:
             return bundling.start(self, parent, dependents)
         return simpler
 
     def unbundled(self) -> Any:
-        return self.substitute_parameters({"planned": replace(self.planned, may_bundle=False)})
+        return self.substitute_parameters({"planned": replace(self.planned, bundle_of=None)})
 
     @cached_property
-    def members(self) -> list[list[int]]:
-        """The partitions of each slice."""
-        slice_of = self.planned.slice_of
-        return [list(run) for _, run in groupby(range(len(slice_of)), slice_of.__getitem__)]
+    def bundle_of(self) -> list[int]:
+        """By partition."""
+        return [self.planned.bundle_of[at] for at in self.planned.slice_of]
 
     @property
-    def builds(self) -> Any:
-        return self.dependencies()[0].dependencies()
+    def builds(self) -> list[Any]:
+        needs: list[Any] = self.dependencies()
+        return needs[0].dependencies() if needs and isinstance(needs[0], ReadSlices) else needs
 
-    def frames_task(self, index: int, builds: Sequence[Any]) -> Any:
+    def frames_tasks(self, members: Sequence[int], builds: Sequence[Any]) -> Iterator[Any]:
+        """For each slice of these partitions, a task that gives their frames one by one."""
         planned = self.planned
-        places = DataNode(None, [planned.places[at] for at in self.members[index]])
-        return Task(None, read_partitions, planned.slices[index], planned.converter, places, *builds)
+        for at, run in groupby(members, planned.slice_of.__getitem__):
+            places = DataNode(None, [planned.places[member] for member in run])
+            yield Task(None, read_partitions, planned.slices[at], planned.converter, places, *builds)
 
     def _filtered_task(self, name: Any, index: int) -> Any:
         planned, needs = self.planned, self.dependencies()
@@ -184,7 +186,8 @@ def lower(
         by_place[piece.place].append(piece)
     weights, slots = [1 + sum(map(work, pieces)) for pieces in by_place.values()], launch.topology.slots
     count = slice_count(sum(weights), sum(piece.size for piece in launch.pieces), slots)
-    count = max(count, -(-max(_LEAST_SLICES, len(by_place) // _MOST_MEMBERS) // slots) * slots)
+    bundles = max(count, 2 * slots, len(by_place) // _MOST_MEMBERS // slots * slots)
+    count = bundles * -(-_LEAST_SLICES // bundles)
     packed = len(by_place) >= 1.5 * count
     runs = divide(list(by_place), weights, count if packed else len(by_place))
     slices = [
@@ -193,7 +196,15 @@ def lower(
     ]
     slice_of = {place: at for at, run in enumerate(runs) for place in run}
     places = [(place, partitions[place].labels) for place in chosen]
-    may_bundle = packed and count >= 2 * slots and len(by_place) == len(chosen)
-    planned = Planned(converter, slices, [slice_of[place] for place in chosen], places, divisions, may_bundle)
+    slice_weights = [1 + sum(map(work, own.pieces)) for own in slices]
+    bundle_of = [at for at, run in enumerate(divide(slices, slice_weights, bundles)) for _ in run]
+    planned = Planned(
+        converter,
+        slices,
+        [slice_of[place] for place in chosen],
+        places,
+        divisions,
+        bundle_of if 1 < len(chosen) == len(by_place) else None,
+    )
     builds = [LoadBuild(build) for build in launch.builds]
     return ReadPartitions(planned, None, *([ReadSlices(planned, *builds)] if packed else builds))
