@@ -20,7 +20,7 @@ class Shares:
                 self._level, self._favoured = level, set(rivals[:odd])
                 return
             left -= demand
-        self._headroom = left // max(1, len(demands))  # so that a burst needn't ask
+        self._headroom = left // (len(demands) + 1)  # so that a burst needn't ask, and a newcomer finds some
 
     def of(self, member: str, demand: int) -> int:
         return demand and min(demand + self._headroom, self._level + (member in self._favoured))

@@ -12,6 +12,8 @@ from typing import Generic, TypeVar
 from distread.runtime.coordinator import LEASE_S, LEAST_POLL_S, Lease, Report, stricter
 
 Ticket = TypeVar("Ticket")
+_LONGEST_CALM_S = 0.08  # a report costs an engine about a millisecond of CPU
+_ALERT_S = 1.0  # after a refusal, while the window needs every report
 
 
 class Gate(Generic[Ticket]):
@@ -22,12 +24,12 @@ class Gate(Generic[Ticket]):
         self.cap: int | None = None
         self.rate: float | None = None
         self.issuer = ""
-        self._revoked = False
+        self._revoked = self._was_waiting = False
         self._queues: dict[str, deque[Ticket]] = {}
         self._starts = 0.0
-        self._expires_at = self._paused_until = self._reported_at = -math.inf
+        self._expires_at = self._paused_until = self._reported_at = self._alert_until = -math.inf
         self._succeeded = self._throttled = self._reported_held = 0
-        self._retry_after_s = 0.0
+        self._retry_after_s = self._calm_s = 0.0
 
     def limit(self, cap: int | None, rate: float | None) -> None:
         """The limits to ask under. A lease that was given under looser ones is void."""
@@ -77,6 +79,7 @@ class Gate(Generic[Ticket]):
         """The store throttled a request. Back off here at once; the next report tells the others."""
         self.in_flight -= 1
         self._throttled += 1
+        self._alert_until = now + _ALERT_S
         self.permits = min(self.permits, self.in_flight)
         self._retry_after_s = max(self._retry_after_s, retry_after_s)
         self._paused_until = max(self._paused_until, now + retry_after_s)
@@ -85,11 +88,13 @@ class Gate(Generic[Ticket]):
         """When the coordinator should next hear from us; None if it has nothing of ours."""
         if self._throttled or max(self.permits, self.in_flight) < self._reported_held:
             return self._reported_at + (0.001 if self._throttled else self.poll_s)
+        if self.waiting and (self.permits < 16 or self._starts < 1):
+            return self._reported_at + self.poll_s
         if self.waiting:
-            return self._reported_at + (
-                self.poll_s if self.permits < 16 or self._starts < 1 else 2 * self.poll_s
-            )
-        return self._reported_at + 4 * self.poll_s if self.permits or self._reported_held else None
+            return self._reported_at + max(2 * self.poll_s, self._calm_s if self._was_waiting else 0)
+        if self.permits or self._reported_held:
+            return self._reported_at + max(4 * self.poll_s, self._calm_s if self.in_flight else 0)
+        return None
 
     def report(self, now: float) -> Report:
         if not self.in_flight + self.waiting or now >= self._expires_at:
@@ -114,6 +119,14 @@ class Gate(Generic[Ticket]):
         self._reported_held = max(self._reported_held, lease.permits)
         if self._revoked:
             return
+        # While leases bring no news, ask less and less often.
+        no_news = lease.permits == self.permits or (not self.waiting and lease.permits > self.in_flight)
+        self._calm_s = (
+            min(_LONGEST_CALM_S, 2 * max(self._calm_s, self.poll_s))
+            if no_news and now > self._alert_until
+            else 0.0
+        )
+        self._was_waiting = bool(self.waiting)
         self.permits = min(lease.permits, self.permits) if self._throttled else lease.permits
         self._starts, self.poll_s, self.issuer = lease.starts, lease.poll_s, lease.issuer
         self._expires_at = self._reported_at + LEASE_S

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 from time import monotonic
 from typing import Any
 
@@ -32,6 +33,9 @@ def connection() -> str | None:
 
 class _Actor:
     def __init__(self, idle_s: float) -> None:
+        # The process is ours alone, and collecting after every 700 objects would take a tenth of its time.
+        gc.freeze()
+        gc.set_threshold(20_000)
         self._idle_s, self._used_at = idle_s, monotonic()
         self._watching: asyncio.Task[None] | None = None
 
