@@ -59,7 +59,7 @@ class PieceReader:
             return _Opened(piece, data, None)
         with naming(piece.file.url):
             try:
-                footer = Footer(data, piece.file.info.size, self._pipeline.int96_unit)
+                footer = Footer(data, piece.file.info.size, self._pipeline.int96_unit, with_metadata=False)
             except BadFileError:
                 if not self._pipeline.skip_bad_files:
                     raise

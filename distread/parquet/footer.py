@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from distread.errors import BadFileError, LimitError, UnsupportedError
 from distread.parquet import thrift
 from distread.parquet.reader import MAX_FOOTER_BYTES
-from distread.parquet.schema import FileSchema, file_schema
+from distread.parquet.schema import FileSchema, file_schema, types_only
 from distread.ranges import Range
 
 _WIDTHS = {thrift.BOOLEAN: 1, thrift.INT32: 4, thrift.FLOAT: 4, thrift.BYTE_ARRAY: 4}
@@ -35,7 +35,7 @@ def footer_length(tail: Any, file_size: int) -> int:
 class Footer:
     """`tail` is the end of the file, and holds at least the whole footer."""
 
-    def __init__(self, tail: Any, file_size: int, int96_unit: str = "ns") -> None:
+    def __init__(self, tail: Any, file_size: int, int96_unit: str = "ns", with_metadata: bool = True) -> None:
         self.tail, self.file_size = tail, file_size
         self.length = footer_length(tail, file_size)
         summary, _ = thrift.Summary.read(self._encoded(), "footer")
@@ -43,6 +43,8 @@ class Footer:
             raise BadFileError("its footer is damaged (it has no row count)")
         # Some writers leave the file's own count at zero.
         self.num_rows: int = sum([group.num_rows or 0 for group in summary.row_groups or ()])
+        if not with_metadata:
+            summary.key_values = types_only(summary.key_values)
         self.schema: FileSchema = file_schema(thrift.Head.write(summary), int96_unit)
         self.ordered_leaves: set[int] = set()  # those whose statistics follow their type's order
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +24,7 @@ def blaming_the_file() -> Iterator[None]:
         raise
     except MemoryError:
         raise LimitError("decoding it takes more memory than there is; it may be damaged") from None
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    except (pa.ArrowException, OSError, EOFError, UnicodeError, binascii.Error) as error:
         raise BadFileError(f"it is damaged: {str(error).strip()[:300]!r}") from None
 
 

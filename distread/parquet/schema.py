@@ -15,7 +15,7 @@ import pyarrow as pa
 from distread.errors import BadFileError, LimitError, SchemaError
 from distread.parquet import thrift
 from distread.parquet.arrow_types import nested_types
-from distread.parquet.reader import arrow_schema
+from distread.parquet.reader import arrow_schema, blaming_the_file
 
 MAX_DEPTH = 100
 Path = tuple[str, ...]  # a column, then fields of structs
@@ -139,6 +139,22 @@ class FileSchema:
         return Projection(
             thrift.Head.write(head), columns, [n for leaves in columns.values() for n in leaves]
         )
+
+
+def types_only(key_values: Sequence[Any] | None) -> list[Any] | None:
+    """A footer's key-values, less what decoding doesn't need.
+
+    pandas notes each file's row count there, so with them no two files would share a parsed schema.
+    """
+    stored = [item.value for item in key_values or () if item.key == _ARROW_SCHEMA and item.value]
+    return [thrift.KeyValue(key=_ARROW_SCHEMA, value=_without_metadata(stored[0]))] if stored else None
+
+
+@lru_cache(maxsize=16)
+def _without_metadata(stored: bytes) -> bytes:
+    with blaming_the_file():
+        encoded = pa.py_buffer(base64.b64decode(stored + b"=="))
+        return base64.b64encode(pa.ipc.read_schema(encoded).remove_metadata().serialize())
 
 
 def by_first_name(paths: Sequence[Path]) -> dict[str, list[Path]]:
