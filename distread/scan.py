@@ -14,10 +14,11 @@ from distread.errors import ArgumentError
 from distread.execution import frames
 from distread.execution.builds import InMemory, default_build_limit, mergeable
 from distread.execution.dataset import Dataset
+from distread.execution.forecast import plan
 from distread.execution.job import local_port
-from distread.execution.run import Record, Run, plan
+from distread.execution.run import Run
 from distread.execution.spec import Preferences, Spec
-from distread.execution.stats import Stats
+from distread.execution.stats import Record, Stats
 from distread.join.table import HOWS
 from distread.planning.filters import Filters, parse_filters
 from distread.planning.plan import Plan

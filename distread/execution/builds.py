@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from distread.errors import ArgumentError, LimitError
 from distread.execution.ipc import to_ipc
+from distread.execution.reading import apply_pipeline
 from distread.join.expiring import Expiring
 from distread.join.table import BuildTable
 from distread.parquet.arrow_types import plain, with_wide_indices
@@ -22,7 +23,7 @@ from distread.planning import predicate as p
 from distread.planning.binding import bind
 from distread.planning.literals import kind_of
 from distread.planning.plan import format_bytes
-from distread.planning.query import BuildSide, Pipeline, Probe
+from distread.planning.query import BuildSide, Columns, Compiler, Filter, Pipeline, Probe, Select
 from distread.settings import host_memory
 
 _KEYS_WORTH_A_SET = 4096
@@ -75,6 +76,13 @@ def collect(
         if size > limit:
             raise too_large(what, max(size, expected), limit)
     return mergeable(pa.Table.from_batches(kept, schema)).combine_chunks()
+
+
+def select_from(table: pa.Table, side: BuildSide) -> pa.Table:
+    steps = Filter(side.predicate), Select(side.columns)
+    return apply_pipeline(
+        table, Compiler(Columns(table.schema), "the build side").compile(steps).pipeline
+    ).combine_chunks()
 
 
 def mergeable(table: pa.Table) -> pa.Table:

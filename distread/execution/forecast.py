@@ -1,4 +1,4 @@
-"""From planned pieces to the `Plan` that users see."""
+"""The `Plan` that users see. Making one reads footers and indexes, and no data."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from distread.execution.planner import Planner
+from distread.execution.planner import Layout, Planner
+from distread.execution.spec import Spec, Topology, side_spec
 from distread.planning.files import MAX_PROBED_SPANS
 from distread.planning.pieces import Piece
 from distread.planning.plan import Estimate, FileBytes, Plan, advise
+from distread.planning.query import Query
 from distread.ranges import merge, total
 from distread.runtime.host import host
+from distread.runtime.messages import Read
 from distread.storage.coalescing import Limits, coalesce
 from distread.storage.costs import GOALS, Option, count_options, planning_limits
 
@@ -20,10 +23,33 @@ _PROBE_S_PER_ROW = 25e-9
 _STRAGGLER_TTFBS = 6.5  # a read of many files meets a reply that is slow until its hedge comes back
 
 
-def forecast(
-    planner: Planner, pieces: Sequence[Piece], builds: Sequence[Plan], source: str, filtered: bool
+def plan(spec: Spec) -> Plan:
+    query = spec.compile()
+    return foresee(spec, query, spec.read(), Topology(), builds=plan_builds(query))
+
+
+def plan_builds(query: Query) -> list[Plan]:
+    return [plan(side_spec(side)) for side in query.builds if isinstance(side.join.build, Spec)]
+
+
+def foresee(
+    spec: Spec,
+    query: Query,
+    read: Read,
+    topology: Topology,
+    limit: int | None = None,
+    layout: Layout | None = None,
+    builds: Sequence[Plan] = (),
 ) -> Plan:
     """`builds` are the plans of build sides that are yet to be read."""
+    planner = Planner(spec, spec.discover(), query, replace(read, max_usd=None), topology, limit, layout)
+    pieces = [piece for window in planner.windows(may_probe=False) for piece in window]
+    return _forecast(planner, pieces, builds, spec.dataset.source.describe(), bool(query.pruning.parts))
+
+
+def _forecast(
+    planner: Planner, pieces: Sequence[Piece], builds: Sequence[Plan], source: str, filtered: bool
+) -> Plan:
     read, found = planner.read, planner.found
     model, listing = read.model, found.catalog.listing
     if pieces and read.learn:

@@ -155,6 +155,11 @@ class PieceReader:
             yield Batch(rows, columns)
 
 
+def apply_pipeline(table: pa.Table, pipeline: Pipeline, indexes: Sequence[BuildTable] = ()) -> pa.Table:
+    batches = (Batch(b.num_rows, {name: b[name] for name in pipeline.fields}) for b in table.to_batches())
+    return pa.Table.from_batches(PieceReader(pipeline, indexes).finish(batches), pipeline.schema)
+
+
 @lru_cache(maxsize=16)
 def _short_run(name: str, text: str | None, type_: pa.DataType) -> pa.Array:
     """Small files of one folder share it."""

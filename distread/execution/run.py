@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from time import monotonic
 from typing import Any
 
 import pyarrow as pa
@@ -19,77 +18,19 @@ from distread.errors import DistreadError, LimitError
 from distread.execution import builds
 from distread.execution.builds import Build, InMemory
 from distread.execution.discovery import Discovery
-from distread.execution.forecast import forecast
+from distread.execution.forecast import foresee, plan_builds
 from distread.execution.job import Job, Port, local_port, wants_of
 from distread.execution.planner import Layout, Planner
-from distread.execution.reading import PieceReader
-from distread.execution.spec import Spec, Topology, digest_steps
-from distread.execution.stats import SKIPPED, Stats, ledger
+from distread.execution.spec import Spec, Topology, digest_steps, side_spec
+from distread.execution.stats import SKIPPED, Record, ledger
 from distread.execution.streaming import stream
-from distread.join.table import BuildTable
-from distread.parquet.batch import Batch
 from distread.planning import predicate as p
 from distread.planning.pieces import Piece
-from distread.planning.plan import Plan, format_usd
-from distread.planning.query import BuildSide, Columns, Compiler, Filter, Pipeline, Query, Select
+from distread.planning.plan import format_usd
+from distread.planning.query import BuildSide, Filter, Select
 from distread.planning.slices import divide
 from distread.ranges import total
 from distread.runtime.host import host
-from distread.runtime.messages import Read
-
-
-def plan(
-    spec: Spec,
-    topology: Topology | None = None,
-    read: Read | None = None,
-    limit: int | None = None,
-    layout: Layout | None = None,
-) -> Plan:
-    """Reads footers and indexes, and no data."""
-    topology = topology or Topology()
-    read = read or spec.read(topology)
-    query = spec.compile(spec.discover(read))
-    return _foresee(spec, query, read, topology, limit, layout, _plan_builds(query))
-
-
-def _plan_builds(query: Query) -> list[Plan]:
-    return [plan(side_spec(side)) for side in query.builds if isinstance(side.join.build, Spec)]
-
-
-def _foresee(
-    spec: Spec,
-    query: Query,
-    read: Read,
-    topology: Topology,
-    limit: int | None,
-    layout: Layout | None,
-    sides: Sequence[Plan] = (),
-) -> Plan:
-    planner = Planner(spec, spec.discover(), query, replace(read, max_usd=None), topology, limit, layout)
-    pieces = [piece for window in planner.windows(may_probe=False) for piece in window]
-    return forecast(planner, pieces, sides, spec.dataset.source.describe(), bool(query.pruning.parts))
-
-
-def side_spec(side: BuildSide) -> Spec:
-    spec: Spec = side.join.build
-    return spec.then(Filter(side.predicate), Select(side.columns))
-
-
-class Record:
-    """What a scan keeps of its last run: enough to ask for its figures, and none of its data."""
-
-    def __init__(self, read_id: str) -> None:
-        self.read_ids = [read_id]
-        self.unmarked: Sequence[str] = ()
-        self.started_at = monotonic()
-        self.ended_at: float | None = None
-
-    def end(self) -> None:
-        self.ended_at = monotonic()
-
-    def stats(self) -> Stats:
-        seconds = (self.ended_at or monotonic()) - self.started_at
-        return replace(ledger.total(self.read_ids), seconds=seconds, unmarked_files=tuple(self.unmarked))
 
 
 class Run:
@@ -110,7 +51,7 @@ class Run:
     @property
     def planner(self) -> Planner:
         if self._planner is None:
-            self._planner = self._make_planner(self._spec.discover(replace(self._read, max_usd=None)))
+            self._planner = self._make_planner(self._spec.discover(self._read))
         return self._planner
 
     def _make_planner(self, found: Discovery) -> Planner:
@@ -118,7 +59,7 @@ class Run:
         query = spec.compile(found)
         self.record.unmarked = found.catalog.listing.unmarked
         if read.max_usd is not None:
-            self._refuse_above(read.max_usd, sum(side.usd for side in _plan_builds(query)))
+            self._refuse_above(read.max_usd, sum(side.usd for side in plan_builds(query)))
         self.builds = [read_build(side, self.record) for side in query.builds]
         sides = zip(query.pipeline.probes, self.builds, strict=True)
         hints = [
@@ -127,7 +68,7 @@ class Run:
         query = query._replace(pruning=p.all_of([query.pruning, *hints]))
         if read.max_usd is not None:  # only now, since the keys may prune most of the probe side
             spent = ledger.total(self.record.read_ids[1:]).usd if query.builds else 0.0
-            foreseen = _foresee(spec, query, read, self.topology, self._limit, self._layout)
+            foreseen = foresee(spec, query, read, self.topology, self._limit, self._layout)
             self._refuse_above(read.max_usd, spent + foreseen.usd)
             self._read = replace(read, max_usd=read.max_usd - spent)
         return Planner(spec, found, query, self._read, self.topology, self._limit, self._layout)
@@ -208,7 +149,7 @@ class Run:
         eager = self._limit is None
         try:
             windows = windows or (self._head_start() if eager else None)
-            self._spec.discover(replace(self._read, max_usd=None))
+            self._spec.discover(self._read)
             yield None  # from here on, dropping it cleans up
             self.planner  # noqa: B018  (on the caller's thread)
             yield from stream(self, windows or self.windows(), eager)
@@ -235,7 +176,7 @@ def read_build(side: BuildSide, record: Record | None = None, reuse: bool = True
     build, limit, current = side.join.build, side.join.max_build_bytes, settings.current()
     if isinstance(build, InMemory):
         token = f"{build.fingerprint()}-{digest_steps([Filter(side.predicate), Select(side.columns)])}"
-        what, make = "a table in memory", partial(_select_from, build.table, side)
+        what, make = "a table in memory", partial(builds.select_from, build.table, side)
     else:
         spec = side_spec(side)
         run, what = Run(spec), spec.dataset.source.describe()
@@ -247,15 +188,3 @@ def read_build(side: BuildSide, record: Record | None = None, reuse: bool = True
     if table.nbytes > limit:
         raise builds.too_large(what, table.nbytes, limit)
     return Build(token, table, side)
-
-
-def _select_from(table: pa.Table, side: BuildSide) -> pa.Table:
-    steps = Filter(side.predicate), Select(side.columns)
-    return apply_pipeline(
-        table, Compiler(Columns(table.schema), "the build side").compile(steps).pipeline
-    ).combine_chunks()
-
-
-def apply_pipeline(table: pa.Table, pipeline: Pipeline, indexes: Sequence[BuildTable] = ()) -> pa.Table:
-    batches = (Batch(b.num_rows, {name: b[name] for name in pipeline.fields}) for b in table.to_batches())
-    return pa.Table.from_batches(PieceReader(pipeline, indexes).finish(batches), pipeline.schema)

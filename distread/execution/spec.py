@@ -17,7 +17,7 @@ from distread.parquet.batch import Batch
 from distread.planning import predicate as p
 from distread.planning.evaluation import evaluate
 from distread.planning.pruning import STAGES
-from distread.planning.query import Columns, Filter, Join, Query, Step, compile_query
+from distread.planning.query import BuildSide, Columns, Filter, Join, Query, Select, Step, compile_query
 from distread.planning.slices import BLOCK_BYTES
 from distread.runtime.messages import Read
 from distread.storage.costs import CostModel
@@ -77,7 +77,7 @@ class Spec:
 
     def discover(self, read: Read | None = None) -> Discovery:
         self._start_builds()
-        return self.dataset.discover(read or self.read())
+        return self.dataset.discover(replace(read or self.read(), max_usd=None))  # a plan needs it first
 
     def glimpse(self, read: Read) -> Discovery | None:
         self._start_builds()
@@ -86,7 +86,7 @@ class Spec:
     def _start_builds(self) -> None:
         for join in self.joins:
             if isinstance(join.build, Spec):
-                join.build.dataset.start_discovery(join.build.read())
+                join.build.dataset.start_discovery(replace(join.build.read(), max_usd=None))
                 join.build._start_builds()
 
     def compile(self, found: Discovery | None = None) -> Query:
@@ -115,6 +115,11 @@ class Spec:
         digest.update(repr((found.identities if sure else self.dataset.scope, options)).encode())
         digest.update(digest_steps(self.steps).encode())
         return digest.hexdigest()[:32]
+
+
+def side_spec(side: BuildSide) -> Spec:
+    spec: Spec = side.join.build
+    return spec.then(Filter(side.predicate), Select(side.columns))
 
 
 def build_columns(join: Join) -> Columns:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from time import monotonic
 from typing import Any
 
 from distread.runtime.host import host
@@ -69,6 +70,23 @@ class Ledger:
 
 
 ledger = Ledger()
+
+
+class Record:
+    """What a scan keeps of its last run: enough to ask for its figures, and none of its data."""
+
+    def __init__(self, read_id: str) -> None:
+        self.read_ids = [read_id]
+        self.unmarked: Sequence[str] = ()
+        self.started_at = monotonic()
+        self.ended_at: float | None = None
+
+    def end(self) -> None:
+        self.ended_at = monotonic()
+
+    def stats(self) -> Stats:
+        seconds = (self.ended_at or monotonic()) - self.started_at
+        return replace(ledger.total(self.read_ids), seconds=seconds, unmarked_files=tuple(self.unmarked))
 
 
 def stats() -> Stats:

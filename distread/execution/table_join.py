@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from distread import settings
 from distread.execution.builds import Build, indexed
-from distread.execution.run import apply_pipeline, read_build
+from distread.execution.reading import apply_pipeline
+from distread.execution.run import read_build
 from distread.execution.spec import build_columns
 from distread.planning.predicate import ALWAYS
 from distread.planning.query import BuildSide, Columns, Compiler, Join, Pipeline, check_build_keys

@@ -12,28 +12,17 @@ level in each of the optimizer's passes, and there puts the bundles in place of 
 
 from __future__ import annotations
 
-from bisect import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from graphlib import TopologicalSorter
 from itertools import chain, groupby
 from typing import Any, ClassVar, NamedTuple
 
-from distread_dask.private import (
-    Expr,
-    List,
-    RepartitionToFewer,
-    Task,
-    TaskRef,
-    TreeReduce,
-    concat,
-    is_blockwise,
-    users,
-)
+from distread_dask.gathering import Combine, Gatherer, gatherer_of
+from distread_dask.private import Expr, List, Task, TaskRef, is_blockwise, users
 
 Shares = dict[tuple[int, int], Any]  # by gatherer and partition
-Combine = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,7 +31,7 @@ class Region:
 
     read: Any
     steps: list[Any]  # each after those that it needs
-    gatherers: list[Any]
+    gatherers: list[Gatherer]
 
     @cached_property
     def shared(self) -> list[Any]:
@@ -54,7 +43,7 @@ class Region:
     @cached_property
     def targets(self) -> list[list[int]]:
         """For each gatherer, the partition of its `Output` that each of the read's goes to."""
-        return [_targets(gatherer, self.read.bundle_of) for gatherer in self.gatherers]
+        return [gatherer.targets(self.read.bundle_of) for gatherer in self.gatherers]
 
     @cached_property
     def members(self) -> list[list[int]]:
@@ -63,7 +52,7 @@ class Region:
         return [list(run) for _, run in groupby(range(len(bundle_of)), bundle_of.__getitem__)]
 
     def __dask_tokenize__(self) -> list[str]:
-        return [gatherer._name for gatherer in self.gatherers]
+        return [gatherer.node._name for gatherer in self.gatherers]
 
 
 def start(read: Any, parent: Any, dependents: Any) -> Any:
@@ -73,11 +62,11 @@ def start(read: Any, parent: Any, dependents: Any) -> Any:
         return None  # two roots: this pass has already rewritten something, so wait for the next
     reached = _above([read], dependents, is_blockwise)
     steps = [node for node in reached if is_blockwise(node)]
-    region = Region(read, _in_order(steps), [node for node in reached if not is_blockwise(node)])
+    region = Region(read, _in_order(steps), list(filter(None, map(gatherer_of, reached))))
     from_read = {node._name for node in above}
     if (
         region.gatherers
-        and all(type(node) in (RepartitionToFewer, TreeReduce) for node in region.gatherers)
+        and len(steps) + len(region.gatherers) == len(reached)
         and all(step.npartitions == read.npartitions and users(step, dependents) for step in steps)
         and all(need.npartitions == 1 and need._name not in from_read for need in region.shared)
     ):
@@ -101,41 +90,6 @@ def _in_order(steps: list[Any]) -> list[Any]:
     return [by_name[name] for name in TopologicalSorter(needs).static_order() if name in by_name]
 
 
-def _targets(gatherer: Any, bundle_of: list[int]) -> list[int]:
-    if isinstance(gatherer, RepartitionToFewer):
-        return [bisect(gatherer._partitions_boundaries, at) - 1 for at in range(len(bundle_of))]
-    return [bundle // (gatherer.split_every or len(bundle_of)) for bundle in bundle_of]
-
-
-def _combine_of(gatherer: Any) -> Combine:
-    """How neighbouring partitions are merged on their way to it."""
-    if isinstance(gatherer, RepartitionToFewer):
-        return concat  # type: ignore[no-any-return]
-    if 0 < gatherer.split_every < gatherer.frame.npartitions:
-        return partial(gatherer.combine, **gatherer.combine_kwargs or {})
-    return _Apart.join
-
-
-class _Apart(list[Any]):
-    """Partial results of a reduction that has no combining stage."""
-
-    @classmethod
-    def join(cls, parts: list[Any]) -> _Apart:
-        return cls(item for part in parts for item in (part if isinstance(part, cls) else [part]))
-
-
-def _aggregate_apart(aggregate: Any, parts: list[Any], **options: Any) -> Any:
-    return aggregate(list(_Apart.join(parts)), **options)
-
-
-def _gather(bundles: Bundles, at: int) -> Any:
-    gatherer, output = bundles.region.gatherers[at], Output(bundles, at)
-    if isinstance(gatherer, RepartitionToFewer):
-        return output
-    aggregate = partial(_aggregate_apart, gatherer.aggregate)
-    return gatherer.substitute_parameters({"frame": output, "aggregate": aggregate})
-
-
 class Rising(Expr):
     """Stands for a node of the region, and hides it from further rewriting."""
 
@@ -157,8 +111,8 @@ class Rising(Expr):
         if any(step._name == whole._name for step in region.steps):
             return Rising(region, whole._name)
         for at, gatherer in enumerate(region.gatherers):
-            if gatherer._name == whole._name:
-                return _gather(Bundles(region, *region.shared), at)
+            if gatherer.node._name == whole._name:
+                return gatherer.over(Output(Bundles(region, *region.shared), at))
         return whole.substitute(region.read, region.read.unbundled())  # something above has changed since
 
 
@@ -197,7 +151,7 @@ class Bundles(Expr):
             read._name,
             members,
             [(need._name, 0) for need in region.shared],
-            [(gatherer.frame._name, _combine_of(gatherer)) for gatherer in region.gatherers],
+            [(gatherer.node.frame._name, gatherer.early) for gatherer in region.gatherers],
         )
         shared = [TaskRef((need._name, 0)) for need in self.dependencies()]
         frames = read.frames_tasks(region.members[index], shared[: len(read.builds)])
@@ -234,8 +188,12 @@ class Output(Expr):
     _parameters: ClassVar = ["bundles", "at"]
 
     @property
+    def _gatherer(self) -> Any:
+        return self.bundles.region.gatherers[self.at]
+
+    @property
     def _meta(self) -> Any:
-        return self.bundles.region.gatherers[self.at].frame._meta
+        return self._gatherer.node.frame._meta
 
     @cached_property
     def _sources(self) -> list[list[int]]:
@@ -245,16 +203,12 @@ class Output(Expr):
         return [[source for _, source in run] for _, run in groupby(pairs, lambda pair: pair[0])]
 
     def _divisions(self) -> Any:
-        gatherer = self.bundles.region.gatherers[self.at]
-        known = isinstance(gatherer, RepartitionToFewer)
-        return gatherer.divisions if known else (None,) * (len(self._sources) + 1)
+        return self._gatherer.divisions(len(self._sources))
 
     def _task(self, name: Any, index: int) -> Any:
         sources = [TaskRef((self.bundles._name, source)) for source in self._sources[index]]
-        combine = _combine_of(self.bundles.region.gatherers[self.at])
-        return Task(name, _join_shares, combine, self.at, index, *sources)
+        return Task(name, _join_shares, self._gatherer.late, self.at, index, *sources)
 
 
 def _join_shares(combine: Combine, at: int, partition: int, *sources: Shares) -> Any:
-    parts = [shares[at, partition] for shares in sources]
-    return combine(parts) if len(parts) > 1 else parts[0]
+    return combine([shares[at, partition] for shares in sources])

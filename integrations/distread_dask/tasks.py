@@ -28,7 +28,8 @@ from distread_dask.private import BlockwiseIO, DataNode, Expr, PartitionsFiltere
 
 # With fewer dependencies than this, the scheduler takes tasks for roots, and ignores where their data is.
 _LEAST_SLICES = 5
-_MOST_MEMBERS = 64  # partitions in a slice, on average, so that workers that join later find work
+_MOST_MEMBERS = 32  # partitions in a slice, on average, so that workers that join later find work
+_BUNDLED_SLICES = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -186,8 +187,10 @@ def lower(
         by_place[piece.place].append(piece)
     weights, slots = [1 + sum(map(work, pieces)) for pieces in by_place.values()], launch.topology.slots
     count = slice_count(sum(weights), sum(piece.size for piece in launch.pieces), slots)
-    bundles = max(count, 2 * slots, len(by_place) // _MOST_MEMBERS // slots * slots)
-    count = bundles * -(-_LEAST_SLICES // bundles)
+    count = max(count, 2 * slots, len(by_place) // _MOST_MEMBERS // slots * slots)
+    # A task fetches all of its slices ahead, so several to a bundle hide a slow store, if tasks stay plenty.
+    bundles = min(count, max(4 * slots, count // _BUNDLED_SLICES // slots * slots))
+    count *= -(-_LEAST_SLICES // count)
     packed = len(by_place) >= 1.5 * count
     runs = divide(list(by_place), weights, count if packed else len(by_place))
     slices = [

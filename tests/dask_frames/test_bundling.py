@@ -44,6 +44,8 @@ def overwrite(frame):
 BUNDLED = {
     "everything": lambda df: [df],
     "per partition": lambda df: [df.map_partitions(describe, meta=(None, object))],
+    "numbers": lambda df: [df.map_partitions(len)],
+    "labels alone": lambda df: [df.index],
     "in place": lambda df: [df.map_partitions(overwrite, meta=df._meta)],
     "mask": lambda df: [df[(df.id > 333) & (df.key != 1)].assign(twice=lambda f: f.id * 2)],
     "labels": lambda df: [df.reset_index()],
@@ -88,6 +90,14 @@ def test_a_function_runs_once_for_each_partition_whatever_uses_it(folder):
     counted = frame.map_partitions(lambda part: seen.append(len(part)) or part, meta=frame._meta)
     dask.compute(counted.id.sum(), counted.key.max(), counted)
     assert len(seen) == FILES
+
+
+def test_one_read_may_need_another(folder):
+    def query(read):
+        ids, keys = read(folder, columns=["id"]).id, read(folder, columns=["key"]).key
+        return dask.compute((ids - keys.mean()).sum(), keys.max())
+
+    assert query(distread_dask.read_parquet) == pytest.approx(query(dd.read_parquet))
 
 
 def test_persisted_partitions_stay_apart(folder):
