@@ -121,11 +121,8 @@ class Gate(Generic[Ticket]):
             return
         # While leases bring no news, ask less and less often.
         no_news = lease.permits == self.permits or (not self.waiting and lease.permits > self.in_flight)
-        self._calm_s = (
-            min(_LONGEST_CALM_S, 2 * max(self._calm_s, self.poll_s))
-            if no_news and now > self._alert_until
-            else 0.0
-        )
+        no_news &= now > self._alert_until and not lease.spent  # a budget in dollars is news every time
+        self._calm_s = min(_LONGEST_CALM_S, 2 * max(self._calm_s, self.poll_s)) if no_news else 0.0
         self._was_waiting = bool(self.waiting)
         self.permits = min(lease.permits, self.permits) if self._throttled else lease.permits
         self._starts, self.poll_s, self.issuer = lease.starts, lease.poll_s, lease.issuer

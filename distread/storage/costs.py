@@ -21,6 +21,7 @@ from distread.storage.profiles import Profile
 
 GOALS = ("speed", "balanced", "cost")
 BALANCED_SLACK = 1.1
+_BALANCED_BYTES = 3  # times the fastest plan's: free bytes still take a link that other reads share
 LIST_TTFBS = 2.6  # a page of a listing takes this many first-byte times, on average
 _TTFB_SIGMA = 0.6  # first-byte times are about log-normal
 _UNLIMITED = 1 << 50
@@ -88,10 +89,11 @@ class Tradeoff:
 
     def choose(self, model: CostModel) -> Option:
         seconds = {option: self.seconds(option, model) for option in self.options}
-        fastest = min(seconds.values())
-        slowest = {"speed": fastest, "balanced": fastest * BALANCED_SLACK, "cost": math.inf}[model.goal]
+        fastest = min(seconds, key=seconds.__getitem__)
+        slack = {"speed": 1.0, "balanced": BALANCED_SLACK, "cost": math.inf}[model.goal]
+        most_bytes = fastest.bytes * _BALANCED_BYTES if model.goal == "balanced" else math.inf
         return min(
-            (option for option in self.options if seconds[option] <= slowest),
+            (o for o in self.options if seconds[o] / slack <= seconds[fastest] and o.bytes <= most_bytes),
             key=lambda o: (model.prices.usd(o.requests, size=o.bytes), seconds[o], o.bytes),
         )
 

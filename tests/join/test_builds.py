@@ -42,6 +42,17 @@ def test_the_build_keys_prune_the_probe_side(s3, bucket, how, keys):
     assert bytes_fetched(s3) < stored_bytes(bucket.folder) / 10
 
 
+def test_with_default_settings_scattered_keys_fetch_under_a_tenth(s3, bucket):
+    rng, rows = np.random.default_rng(0), 1_000_000
+    for n in range(4):
+        table = {"id": np.arange(rows) + n * rows, **{name: rng.random(rows) for name in "ab"}}
+        bucket.write(f"t/{n}.parquet", table, write_page_index=True, use_dictionary=False)
+    keys = pa.table({"id": [100_000, 300_000, 1_500_000, 1_700_000]})
+    scan = distread.scan(bucket.url("t"), profile=distread.Profile()).join(keys, "id")
+    assert scan.to_table().select(["id"]) == keys
+    assert bytes_fetched(s3) < stored_bytes(bucket.folder) / 10
+
+
 def test_the_build_keys_prune_partitions(s3, bucket):
     for day in range(200):
         bucket.write(f"t/day={day}/a.parquet", {"n": [day]})
