@@ -31,6 +31,9 @@ from distread.runtime.session import Counts
 from distread.settings import usable_cpus
 
 _WINDOWS_AHEAD = 16
+_MOST_LOADS_PER_CPU = (
+    10  # if they are small, so that the cores have work while the first waits on a straggler
+)
 _HANDOVER_BYTES = 8 << 20  # tiny batches cross between threads together
 _EXIT_PATIENCE_S = 5.0
 _END = object()
@@ -136,11 +139,14 @@ def stream(driver: Driver, windows: Iterator[list[Piece]], eager: bool) -> Itera
                     break
                 planned = pieces is _END
                 waiting += () if planned else loads(pieces, memory / 16)
-            while waiting and len(running) < (2 * cpus + 2 if eager else min(2 * cpus, finished + 1)):
+            while waiting and len(running) < (
+                _MOST_LOADS_PER_CPU * cpus if eager else min(2 * cpus, finished + 1)
+            ):
                 stored = sum([total(piece.ranges) for piece in waiting[0]])
                 decoded = sum([min(piece.size, 3 * BATCH_BYTES) for piece in waiting[0]])
                 all_stored = stored + sum([other.stored for other in running])
-                if running and all_stored + decoded + sum([other.decoded for other in running]) > memory:
+                held = all_stored + decoded + sum([other.decoded for other in running])
+                if running and held > (memory if len(running) < 2 * cpus + 2 else memory * READ_AHEAD_SHARE):
                     break
                 if len(running) >= cpus and all_stored > memory * READ_AHEAD_SHARE:
                     break  # more would only push the cache out

@@ -31,7 +31,7 @@ from distread.storage.transport import ObjectInfo, Page, Transport
 
 T = TypeVar("T")
 READ_AHEAD_SHARE = 0.25  # of memory; the rest stays cache through a scan of any size
-_LEAST_OPEN_SPAN = 160 << 20  # more than the link can carry soon would only delay the first bytes needed
+_LEAST_OPEN_SPAN = 160 << 20
 _DORMANT_S = 5.0
 _EXPIRED_S = 30.0
 _REMEMBERED_READS = 1000
@@ -226,13 +226,23 @@ class Service:
             while session.queued and filler.open_entries < 2 * gate.permits + 256:
                 want = next(iter(session.queued.values()))
                 size = total(want.ranges)
-                span = max(_LEAST_OPEN_SPAN, 0.25 * filler.fetcher.learner(want.store).throughput)
-                if session.held_bytes and (session.held_bytes + size > share or filler.open_span > span):
+                if session.held_bytes and (
+                    session.held_bytes + size > share or self._link_is_full(session, want)
+                ):
                     break
                 if self._pool.pinned_size + size > self._memory:
                     break
                 self._hold(session, session.queued.popitem(last=False)[0], filler.start(session, want))
                 self._pool.shrink(self._memory)
+
+    def _link_is_full(self, session: Session, want: Want) -> bool:
+        """Opening more than the link can carry soon would only delay the first bytes that are needed."""
+        filler, profile = self._filler, session.read.model.profile
+        learner = filler.fetcher.learner(want.store)
+        if filler.open_span <= max(_LEAST_OPEN_SPAN, 0.25 * learner.throughput):
+            return False
+        requests = max(filler.open_entries, filler.open_span / session.limits(want, learner).request_size)
+        return requests * profile.connection_bytes_per_s > 1.25 * profile.node_bytes_per_s
 
     def _hold(self, session: Session, number: int, entry: Entry) -> None:
         session.ahead[number] = entry
