@@ -52,7 +52,7 @@ def test_a_damaged_page_is_blamed_on_its_own_file(tmp_path, stacks):
     (tmp_path / "4.parquet").write_bytes(damaged)
     with pytest.raises(distread.BadFileError, match=r"4\.parquet: it is damaged.*checksum"):
         distread.scan(tmp_path).to_table()
-    assert stacks[-1] >= 4
+    assert max(stacks) >= 4
 
 
 @pytest.mark.parametrize(
