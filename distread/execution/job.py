@@ -16,7 +16,7 @@ from distread.execution.builds import indexed
 from distread.execution.fetching import read_local
 from distread.execution.reading import PieceReader
 from distread.execution.stats import SKIPPED
-from distread.parquet.arrow_types import nested_types
+from distread.parquet.arrow_types import any_dictionary
 from distread.planning.pieces import Piece
 from distread.planning.query import Pipeline
 from distread.planning.slices import loads
@@ -115,9 +115,7 @@ class Job:
 
 def gather_small(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     """Join runs of tiny batches, which cost an engine as much each as large ones do."""
-    if not len(schema) or any(
-        pa.types.is_dictionary(t) for type_ in schema.types for t in nested_types(type_)
-    ):
+    if not len(schema) or any_dictionary(schema.types):
         yield from batches
         return
     run: list[pa.RecordBatch] = []

@@ -31,9 +31,7 @@ from distread.runtime.session import Counts
 from distread.settings import usable_cpus
 
 _WINDOWS_AHEAD = 16
-_MOST_LOADS_PER_CPU = (
-    10  # if they are small, so that the cores have work while the first waits on a straggler
-)
+_MOST_LOADS_PER_CPU = 10  # if small; they keep the cores busy while the first waits on a straggler
 _HANDOVER_BYTES = 8 << 20  # tiny batches cross between threads together
 _EXIT_PATIENCE_S = 5.0
 _END = object()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +18,11 @@ def nested_types(type_: pa.DataType) -> Iterator[pa.DataType]:
     inner = type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
     for at in range(inner.num_fields):
         yield from nested_types(inner.field(at).type)
+
+
+def any_dictionary(types: Iterable[pa.DataType]) -> bool:
+    """At any depth."""
+    return any(pa.types.is_dictionary(inner) for type_ in types for inner in nested_types(type_))
 
 
 def with_children(type_: pa.DataType, change: Callable[[pa.Field], pa.Field]) -> pa.DataType:

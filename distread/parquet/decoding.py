@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from distread.errors import BadFileError, SchemaError
 from distread.parquet import decimals, thrift
-from distread.parquet.arrow_types import cast, is_list, nested_types, take
+from distread.parquet.arrow_types import any_dictionary, cast, is_list, take
 from distread.parquet.batch import Batch, side_by_side
 from distread.parquet.footer import Footer
 from distread.parquet.reader import blaming_the_file, open_data
@@ -141,8 +141,7 @@ def _rows_per_batch(size: int, rows: int) -> int:
 
 
 def _nests_dictionary(schema: FileSchema) -> bool:
-    nested = (type_ for type_ in schema.arrow.types if type_.num_fields)
-    return any(pa.types.is_dictionary(inner) for type_ in nested for inner in nested_types(type_))
+    return any_dictionary(type_ for type_ in schema.arrow.types if type_.num_fields)
 
 
 def _check_int96(data: pa.Buffer, metadata: Any, schema: FileSchema, leaves: list[int]) -> None:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from distread.errors import BadFileError, LimitError, SchemaError
 from distread.parquet import thrift
-from distread.parquet.arrow_types import nested_types
+from distread.parquet.arrow_types import any_dictionary
 from distread.parquet.reader import arrow_schema, blaming_the_file
 
 MAX_DEPTH = 100
@@ -100,7 +100,7 @@ class FileSchema:
 
     @cached_property
     def has_dictionaries(self) -> bool:
-        return any(map(pa.types.is_dictionary, nested_types(pa.struct(self.arrow))))
+        return any_dictionary(self.arrow.types)
 
     @cached_property
     def everything(self) -> Projection:

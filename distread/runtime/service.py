@@ -49,9 +49,13 @@ class Service:
         self._admission = Admission(self._sessions.values)
         self._filler = Filler(self._admission, self._read_ahead)
         self._pool = self._filler.pool
-        self._memory = self.default_memory
+        self._filler.memory = self.default_memory
         self._sweeper: asyncio.TimerHandle | None = None
         self._used_at = monotonic()
+
+    @property
+    def _memory(self) -> int:
+        return self._filler.memory
 
     async def join(self, cluster: Cluster) -> None:
         if cluster is not self._admission.cluster:
@@ -206,7 +210,7 @@ class Service:
             session.read = read
         session.used_at = self._used_at = monotonic()
         session.dormant = False
-        self._memory = self._filler.memory = read.settings.memory or self.default_memory
+        self._filler.memory = read.settings.memory or self.default_memory
         self._sweeper = self._sweeper or asyncio.get_running_loop().call_later(1.0, self._sweep)
         for store in {want.store for want in wants}:
             await _connect(session, store)
